@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use mesolet_contract::ExecutorOptions;
-use mesolet_executor::Role;
+use mesolet_executor::ProcessRole;
 
 use crate::node_flags::Flags;
 
@@ -15,15 +15,15 @@ pub(crate) struct Options {
     shutdown_fd: Option<i32>,
     /// Given by the supervisor to the processes that it starts
     #[arg(long, hide = true, value_parser = role)]
-    role: Option<Role>,
+    role: Option<ProcessRole>,
     #[command(flatten)]
     executor: Flags<ExecutorOptions>,
 }
 
-fn role(name: &str) -> anyhow::Result<Role> {
+fn role(name: &str) -> anyhow::Result<ProcessRole> {
     match name {
-        "child" => Ok(Role::Child),
-        "warden" => Ok(Role::Warden),
+        "child" => Ok(ProcessRole::Child),
+        "warden" => Ok(ProcessRole::Warden),
         _ => anyhow::bail!("the roles are child and warden"),
     }
 }

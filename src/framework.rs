@@ -150,7 +150,7 @@ pub(crate) fn executor_memory(text: &str) -> anyhow::Result<Bytes> {
 }
 
 impl Options {
-    pub(crate) fn framework(self, name: &str, masters: Masters, nodes: NodeConfig) -> anyhow::Result<Framework> {
+    pub(crate) fn framework(self, name: &str, masters: Masters, node_config: NodeConfig) -> anyhow::Result<Framework> {
         let (listen, advertise) = (self.fetch_listen, self.fetch_advertise);
         let served = ExecutorSource::Served { listen, advertise, helpers: Vec::new() };
         let executor_source = self.executor_path.map_or(served, ExecutorSource::Installed);
@@ -161,13 +161,13 @@ impl Options {
             executor_mem: self.executor_memory.round_up(),
             unmanaged_ports: self.unmanaged_ports.unwrap_or_default(),
             scoring: Scoring { strategy: self.strategy, weights: self.score_weights },
-            max_pods: nodes.kubelet.max_pods,
+            max_pods: node_config.kubelet.max_pods,
             secrets: if self.allow_plaintext_secrets { Secrets::Send } else { Secrets::Refuse },
             unreachable_timeout: None,
         };
         let name = self.framework_name.unwrap_or_else(|| name.to_owned());
         let (client, use_gpu_agents) = (self.credentials.settings()?, self.use_gpu_agents);
-        Ok(Framework { name, masters, client, policy, use_gpu_agents, executor_source, nodes, rollout: None })
+        Ok(Framework { name, masters, client, policy, use_gpu_agents, executor_source, node_config, rollout: None })
     }
 
     /// The defaults for a Mesos in this process: its wire is loopback, and it sees this machine's files.

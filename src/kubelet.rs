@@ -14,7 +14,7 @@ use anyhow::Context;
 use futures::future::OptionFuture;
 use mesolet_config::{ClusterNetworkOptions, KubeletConfig, NodeOptions, RuntimeOptions};
 use mesolet_daemon::{DirLock, atomic_file, duration};
-use mesolet_kubelet::{ClusterParts, KubeletParts, MachineInfo, NetworkParts, Node, NodeBuilder};
+use mesolet_kubelet::{ClusterParts, KubeletParts, LocalNode, MachineInfo, NetworkParts, NodeBuilder};
 use mesolet_runtime::{Runtime, RuntimeKind};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -60,14 +60,14 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(!options.sources.is_empty(), "no source of pods: {advice}");
     tokio::runtime::Runtime::new()?.block_on(async {
         mesolet_kubelet::refuse_other_kubelet(&options.node.root_dir)?;
-        let node = Node::open(&options.node)?;
+        let node = LocalNode::open(&options.node)?;
         let _lock = DirLock::acquire(node.root_dir())?;
         let sources = options.sources.open(&node).await?;
         if options.runonce { runonce::run(&options, node, sources).await } else { serve(&options, node, sources).await }
     })
 }
 
-async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyhow::Result<ExitCode> {
+async fn serve(options: &Options, node: LocalNode, sources: sources::Sources) -> anyhow::Result<ExitCode> {
     let stop = shutdown::on_signals()?;
     let health = if options.healthz_port == 0 { None } else { Some(health::bind(options.healthz_port).await?) };
     let (server, reload) = options.server.bind(node.clone(), sources.api_server.is_some()).await?.unzip();
@@ -103,7 +103,7 @@ type Senders = (watch::Sender<Arc<KubeletConfig>>, watch::Sender<MachineInfo>);
 
 async fn kubelet_parts(
     options: &Options,
-    node: Node,
+    node: LocalNode,
     sources: &sources::Sources,
 ) -> anyhow::Result<(KubeletParts, Senders)> {
     let runtime = connect(options.runtime.clone(), &node).await?;
@@ -125,7 +125,7 @@ struct LastRuntime {
 
 /// Uses the same runtime as the last start. If Docker were briefly down, its pods would otherwise start again on
 /// containerd.
-async fn connect(mut options: RuntimeOptions, node: &Node) -> anyhow::Result<Arc<dyn Runtime>> {
+async fn connect(mut options: RuntimeOptions, node: &LocalNode) -> anyhow::Result<Arc<dyn Runtime>> {
     let path = node.root_dir().join("last-runtime.json");
     let last = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<LastRuntime>(&bytes).ok());
     options.runtime = options.runtime.or(last.map(|last| last.kind));

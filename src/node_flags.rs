@@ -119,7 +119,7 @@ mod tests {
     fn only_the_flags_that_were_given_are_sent_to_executors() {
         let config = parse::<NodeFlags>("--cgroup-root /x --allow-privileged").config();
         assert_eq!(config.executor_args(), ["--cgroup-root=/x"]);
-        let sent = mesolet_contract::KubeletSettings::encode(1, &config.kubelet).flags;
+        let sent = mesolet_contract::EncodedKubeletConfig::encode(1, &config.kubelet).flags;
         assert_eq!(Vec::from_iter(sent), [("allow-privileged".to_owned(), "true".to_owned())]);
     }
 

@@ -157,7 +157,7 @@ async fn serve(mut options: Options, mut in_force: BTreeMap<String, String>) -> 
     options.earlier.apply(&mut framework.policy, &mut in_force);
 
     let shutdown = crate::shutdown::on_signals()?;
-    let cluster = options.cluster.connect(&mut framework, options.network.needs_proxy_rights()).await?;
+    let cluster = options.cluster.connect(&mut framework, options.network.needs_kube_proxy_credentials()).await?;
     let (recorder, inspector) = Recorder::with_inspector();
     let console = ConsoleServer::start(options.console.server_options(in_force)?, inspector).await?;
     let mut tasks = JoinSet::new();
@@ -213,12 +213,12 @@ async fn lock(directory: &Path, stand_by: bool) -> Result<StateDir, Error> {
 
 /// Hands the flags on to executors, and serves them the programs for which no flag names a place.
 fn set_cluster_network(framework: &mut Framework, network: ClusterNetworkOptions) {
-    let runtime = &framework.nodes.executor.runtime;
+    let runtime = &framework.node_config.executor.runtime;
     if let ExecutorSource::Served { helpers, .. } = &mut framework.executor_source {
         helpers.extend((network.run_proxy && network.proxy_path.is_none()).then(proxy_to_serve).flatten());
         helpers.extend(wants_plugins(runtime).then(plugins_to_serve).into_iter().flatten());
     }
-    framework.nodes.executor.network = network;
+    framework.node_config.executor.network = network;
 }
 
 /// Each of the scheduler's flags that has a value: its name, its values as written, and whether they are the default.

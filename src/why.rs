@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::ensure;
 use jiff::Timestamp;
 use mesolet_console::report::{Diagnosis, TimelineEntry, WhyReport};
-use mesolet_pod::PodName;
+use mesolet_pod::NamespacedName;
 
 use crate::flags::Format;
 use crate::operator::Target;
@@ -52,7 +52,7 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
     let scheduler = target.scheduler(cluster.as_ref()).await;
     let (api, from_kubeconfig) = cluster.map(|cluster| (cluster.api, cluster.namespace)).unzip();
     let namespace = from_argument.or(namespace).or(from_kubeconfig).unwrap_or_else(|| "default".to_owned());
-    let why = mesolet_console::why::ask(&PodName { namespace, name }, scheduler, api).await?;
+    let why = mesolet_console::why::ask(&NamespacedName { namespace, name }, scheduler, api).await?;
     let shown = match output {
         Format::Text => render(&why, Timestamp::now()),
         Format::Json => serde_json::to_string_pretty(&why)? + "\n",

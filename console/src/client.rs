@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use mesolet_daemon::{http, tls};
-use mesolet_pod::{PodName, printable};
+use mesolet_pod::{NamespacedName, printable};
 use reqwest::{StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -100,7 +100,7 @@ impl ConsoleClient {
     }
 
     /// `None` if the scheduler has no such pod, and remembers none.
-    pub(crate) async fn why(&self, pod: &PodName) -> Result<Option<WhyReport>, ClientError> {
+    pub(crate) async fn why(&self, pod: &NamespacedName) -> Result<Option<WhyReport>, ClientError> {
         self.get(self.url(&["api", "v1", "pods", &pod.namespace, &pod.name])).await
     }
 

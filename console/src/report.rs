@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 pub use mesolet_scheduler::inspect::{StartTimes, TimelineEntry};
 use serde::{Deserialize, Serialize};
 
@@ -125,7 +125,7 @@ pub enum PodHealth {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PodReport {
     #[serde(flatten)]
-    pub name: PodName,
+    pub name: NamespacedName,
     pub uid: Option<PodUid>,
     #[serde(flatten)]
     pub diagnosis: Diagnosis,

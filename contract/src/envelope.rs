@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
-use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, ReferencedObjects};
+use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid, ReferencedObjects};
 use mesolet_proto::v1::{AgentId, ExecutorInfo, Resource, TaskInfo};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Error, KubeletSettings, TaskId, versioned};
+use crate::{EncodedKubeletConfig, Error, TaskId, versioned};
 
 const WHAT: &str = "the task's data";
 
@@ -16,7 +16,7 @@ const WHAT: &str = "the task's data";
 pub struct Envelope {
     #[serde(serialize_with = "serialize_bundle", deserialize_with = "deserialize_bundle")]
     pub bundle: PodBundle,
-    pub settings: KubeletSettings,
+    pub settings: EncodedKubeletConfig,
     /// Whether the executor writes the task's [`output`](crate::output).
     pub output_to_sandbox: bool,
     /// The pod is an API server's. The executor runs that version, and only once it is bound to the node for this task.
@@ -75,7 +75,7 @@ impl Envelope {
 /// The task has no `limits`: on cgroup v2 the end of a task with infinite memory aborts the agent.
 pub fn task_info(
     id: &TaskId,
-    pod: &PodName,
+    pod: &NamespacedName,
     envelope: Vec<u8>,
     agent_id: AgentId,
     executor: ExecutorInfo,

@@ -19,7 +19,7 @@ const FIXED: [&str; 6] = ["hang-timeout", "shutdown-fd", "temporary-root", KUBEL
 /// The kubelet's settings as they are sent and stored. An executor keeps those of the highest generation that it has
 /// seen, including any that only a newer program understands.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KubeletSettings {
+pub struct EncodedKubeletConfig {
     pub generation: u64,
     /// By flag name, without the leading dashes.
     pub flags: BTreeMap<String, String>,
@@ -33,7 +33,7 @@ pub struct InvalidSetting {
     cause: InvalidValue,
 }
 
-impl KubeletSettings {
+impl EncodedKubeletConfig {
     pub fn encode(generation: u64, config: &KubeletConfig) -> Self {
         let mut config = config.clone();
         let flags = changed_flags(&mut config).map(|flag| (flag.name.clone(), flag.values().join(",")));
@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn defaults_are_not_sent() {
         assert_eq!(NodeConfig::default().executor_args(), [""; 0]);
-        assert_eq!(KubeletSettings::encode(0, &KubeletConfig::default()), KubeletSettings::default());
+        assert_eq!(EncodedKubeletConfig::encode(0, &KubeletConfig::default()), EncodedKubeletConfig::default());
     }
 
     #[test]
@@ -171,9 +171,9 @@ mod tests {
             ("pod-max-pids", "-1"),
             ("resolv-conf", ""),
         ];
-        let sent = KubeletSettings { generation: 3, flags: flags.map(|(a, b)| (a.into(), b.into())).into() };
+        let sent = EncodedKubeletConfig { generation: 3, flags: flags.map(|(a, b)| (a.into(), b.into())).into() };
         let (config, unknown) = sent.decode().unwrap();
-        assert_eq!((KubeletSettings::encode(3, &config), unknown.len()), (sent.clone(), 0));
+        assert_eq!((EncodedKubeletConfig::encode(3, &config), unknown.len()), (sent.clone(), 0));
     }
 
     #[test]

@@ -46,12 +46,14 @@ pub use executor::{
     Artifact, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, fetch_check_failure, is_fetch_check_failure,
     node_name, sandbox_path,
 };
-pub use flags::{InvalidSetting, KubeletSettings, UpgradedArgs};
+pub use flags::{EncodedKubeletConfig, InvalidSetting, UpgradedArgs};
 pub use message::{ExecutorResponse, Origin, Release, Request, UpgradeState, UpgradeStatus};
 pub use node_config::{ExecutorOptions, NodeConfig};
 pub use redact::Redactor;
 pub use requests::{BadOfferPort, DefaultRequests, OfferedPorts, TaskRequests};
 pub use status::StatusUpdate;
-pub use summary::{ContainerState, ContainerSummary, CpuAndMemory, Exit, Machine, Phase, Role, StatusSummary};
+pub use summary::{
+    ContainerRole, ContainerState, ContainerSummary, CpuAndMemory, Exit, NodeResources, Phase, StatusSummary,
+};
 pub use task_id::{ForeignTaskId, TaskId};
 pub use versioned::{Error, MAX_BYTES};

@@ -5,7 +5,7 @@ use mesolet_pod::PodBundle;
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{deserialize_bundle, serialize_bundle};
-use crate::{Error, KubeletSettings, Secrets, TaskId, versioned};
+use crate::{EncodedKubeletConfig, Error, Secrets, TaskId, versioned};
 
 /// Write it only with [`Self::encode`], which checks its Secrets and its size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ pub enum Request {
     },
     /// Replaces the kubelet's settings without an upgrade. Schedulers send [`Self::Upgrade`] instead, but this is part
     /// of the released format.
-    Configure(KubeletSettings),
+    Configure(EncodedKubeletConfig),
     /// Asks whether the executor runs this release. With `begin`, it upgrades if it does not.
     Upgrade { release: Release, begin: bool },
 }
@@ -89,7 +89,7 @@ pub struct Release {
     pub sha256: Vec<String>,
     /// The flags of `mesolet executor`. A running one keeps those that cannot change.
     pub args: Vec<String>,
-    pub settings: KubeletSettings,
+    pub settings: EncodedKubeletConfig,
     /// How long the new child has to come up.
     #[serde(rename = "patience_seconds")]
     pub timeout_seconds: u64,

@@ -20,7 +20,7 @@ pub struct StatusSummary {
     /// Init containers first, in the pod's order. None for a pod that was refused.
     pub containers: Vec<ContainerSummary>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub machine: Option<Machine>,
+    pub machine: Option<NodeResources>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub enum Phase {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ContainerSummary {
     pub name: String,
-    pub role: Role,
+    pub role: ContainerRole,
     /// As in `docker://ID`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
@@ -57,7 +57,7 @@ pub struct Exit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Role {
+pub enum ContainerRole {
     Init,
     Sidecar,
     Main,
@@ -83,7 +83,7 @@ pub enum ContainerState {
 
 /// The machine's resources, as the kubelet sees them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Machine {
+pub struct NodeResources {
     pub capacity: CpuAndMemory,
     pub allocatable: CpuAndMemory,
     /// To the executor and its tasks.
@@ -102,9 +102,11 @@ impl StatusSummary {
         let summarise = |container: &Container, role| {
             Some(ContainerSummary::of(statuses().find(|status| status.name == container.name)?, role, redactor))
         };
-        let init =
-            pod.init_containers().iter().map(|c| summarise(c, if is_sidecar(c) { Role::Sidecar } else { Role::Init }));
-        let main = pod.containers().iter().map(|container| summarise(container, Role::Main));
+        let init = pod
+            .init_containers()
+            .iter()
+            .map(|c| summarise(c, if is_sidecar(c) { ContainerRole::Sidecar } else { ContainerRole::Init }));
+        let main = pod.containers().iter().map(|container| summarise(container, ContainerRole::Main));
         Self {
             phase: match status.phase.as_deref() {
                 None | Some("Pending") => Phase::Pending,
@@ -124,7 +126,7 @@ impl StatusSummary {
     /// nothing, as in Kubernetes.
     pub fn first_failure(&self) -> Option<(&ContainerSummary, i32)> {
         self.containers.iter().find_map(|container| match container.state {
-            ContainerState::Exited { code, .. } if code != 0 && container.role != Role::Sidecar => {
+            ContainerState::Exited { code, .. } if code != 0 && container.role != ContainerRole::Sidecar => {
                 Some((container, code))
             }
             _ => None,
@@ -140,7 +142,7 @@ impl StatusSummary {
         let failed = self.first_failure().map(|(container, _)| container);
         let mut candidates = failed.into_iter().chain(&self.containers);
         let problem = candidates.find_map(|ContainerSummary { name, role, state, .. }| match state {
-            ContainerState::Exited { code, reason, message } if *code != 0 && *role != Role::Sidecar => {
+            ContainerState::Exited { code, reason, message } if *code != 0 && *role != ContainerRole::Sidecar => {
                 Some(with(format!("container {name} exited with code {code} ({reason})"), message))
             }
             ContainerState::Waiting { reason, message } if !state.is_routine_wait() => {
@@ -153,7 +155,7 @@ impl StatusSummary {
 }
 
 impl ContainerSummary {
-    fn of(status: &ContainerStatus, role: Role, redactor: &Redactor) -> Self {
+    fn of(status: &ContainerStatus, role: ContainerRole, redactor: &Redactor) -> Self {
         let clean = |message: &Option<String>| redactor.redact_command(message.as_deref().unwrap_or_default());
         let state = match &status.state {
             Some(core::ContainerState { terminated: Some(end), .. }) => {

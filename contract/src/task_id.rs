@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_proto::{MAX_ID_BYTES, v1};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ const MAX_NAMESPACE_BYTES: usize = 63;
 pub struct TaskId {
     uid: PodUid,
     attempt: u32,
-    name: PodName,
+    name: NamespacedName,
 }
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -24,9 +24,9 @@ pub struct ForeignTaskId(String);
 
 impl TaskId {
     /// `attempt` is random, so that no two launches of one pod share an ID.
-    pub fn new(uid: PodUid, name: &PodName, attempt: u32) -> Self {
+    pub fn new(uid: PodUid, name: &NamespacedName, attempt: u32) -> Self {
         let namespace = fit(&name.namespace.replace('.', "-"), MAX_NAMESPACE_BYTES);
-        let mut id = Self { uid, attempt, name: PodName { namespace, name: String::new() } };
+        let mut id = Self { uid, attempt, name: NamespacedName { namespace, name: String::new() } };
         id.name.name = fit(&name.name, MAX_ID_BYTES - id.to_string().len());
         id
     }
@@ -36,7 +36,7 @@ impl TaskId {
     }
 
     /// A long name is truncated.
-    pub fn name(&self) -> &PodName {
+    pub fn name(&self) -> &NamespacedName {
         &self.name
     }
 
@@ -63,7 +63,7 @@ impl FromStr for TaskId {
             let (rest, attempt) = text.strip_suffix(".v1")?.rsplit_once('.')?;
             let (rest, uid) = rest.rsplit_once('.')?;
             let (namespace, name) = rest.split_once('.')?;
-            let name = PodName { namespace: namespace.to_owned(), name: name.to_owned() };
+            let name = NamespacedName { namespace: namespace.to_owned(), name: name.to_owned() };
             Some(Self::new(PodUid::new(uid).ok()?, &name, u32::from_str_radix(attempt, 16).ok()?))
         };
         // Only one spelling, or a status would go back under an ID that Mesos does not know.
@@ -94,7 +94,7 @@ mod tests {
 
     #[test]
     fn version_1_reads_and_is_what_is_written() {
-        let name = PodName { namespace: "shop".into(), name: "web.eu-1".into() };
+        let name = NamespacedName { namespace: "shop".into(), name: "web.eu-1".into() };
         let id = TaskId::new(PodUid::new("u-1").unwrap(), &name, 0xbeef);
         assert_eq!(id.to_string(), "shop.web.eu-1.u-1.0000beef.v1");
         assert_eq!("shop.web.eu-1.u-1.0000beef.v1".parse(), Ok(id));
@@ -115,7 +115,7 @@ mod tests {
             namespace in ".{0,80}", name in ".{0,300}", uid in "[a-z0-9-]{1,64}", attempt: u32,
         ) {
             let uid = PodUid::new(uid).unwrap();
-            let id = TaskId::new(uid.clone(), &PodName { namespace, name }, attempt).to_mesos();
+            let id = TaskId::new(uid.clone(), &NamespacedName { namespace, name }, attempt).to_mesos();
             prop_assert_eq!(id.validate(), Ok(()));
             let read: TaskId = id.as_str().parse().unwrap();
             prop_assert_eq!((read.uid(), read.attempt), (&uid, attempt));

@@ -1,6 +1,6 @@
 //! JSON objects that open with their version.
 
-use mesolet_pod::PodName;
+use mesolet_pod::NamespacedName;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ pub enum Error {
         "pod {pod} needs the Secret {secret:?}, which would pass through Mesos, perhaps unencrypted, and sending Secrets \
          is not allowed"
     )]
-    SecretRefused { pod: PodName, secret: String },
+    SecretRefused { pod: NamespacedName, secret: String },
     #[error(
         "{what} has version {version}, and this mesolet reads version {VERSION}; run the same mesolet on both sides"
     )]

@@ -8,12 +8,16 @@ use mesolet_contract::ExecutorOptions;
 
 use crate::checkpoint::Checkpoint;
 use crate::environment::Environment;
-use crate::handover::{ChildExit, Handover, Role};
+use crate::handover::{ChildExit, Handover, ProcessRole};
 use crate::{Error, child, supervisor, warden};
 
 /// Runs the process with this `role`, or the supervisor if there is none. The process must have one thread. The
 /// supervisor starts the others by running this program again, with the same arguments and `--role`.
-pub fn run(mut options: ExecutorOptions, role: Option<Role>, shutdown_fd: Option<RawFd>) -> Result<ExitCode, Error> {
+pub fn run(
+    mut options: ExecutorOptions,
+    role: Option<ProcessRole>,
+    shutdown_fd: Option<RawFd>,
+) -> Result<ExitCode, Error> {
     let environment = Environment::of_process()?;
     if options.temporary_root {
         options.node.pod_logs_dir = options.node.root_dir.join("log/pods");
@@ -31,13 +35,13 @@ pub fn run(mut options: ExecutorOptions, role: Option<Role>, shutdown_fd: Option
         return Ok(if done { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     };
     let handover = Handover::receive()?;
-    if handover.lock.is_some() && role == Role::Child {
+    if handover.lock.is_some() && role == ProcessRole::Child {
         options.runtime.runtime = options.runtime.runtime.or(Checkpoint::runtime(&options.node.root_dir));
     }
     // Both are started through /proc, so `ps` would show them as `exe`, or as a descriptor's number.
-    _ = nix::sys::prctl::set_name(if role == Role::Child { c"mesolet-child" } else { c"mesolet-warden" });
+    _ = nix::sys::prctl::set_name(if role == ProcessRole::Child { c"mesolet-child" } else { c"mesolet-warden" });
     match role {
-        Role::Child => Ok(ExitCode::from(child::run(&options, environment, &handover) as u8)),
-        Role::Warden => warden::run(&options, &environment, &handover).map(|()| ExitCode::SUCCESS),
+        ProcessRole::Child => Ok(ExitCode::from(child::run(&options, environment, &handover) as u8)),
+        ProcessRole::Warden => warden::run(&options, &environment, &handover).map(|()| ExitCode::SUCCESS),
     }
 }

@@ -51,7 +51,7 @@ pub(crate) mod message {
 
 /// The processes that the supervisor starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum ProcessRole {
     Child,
     Warden,
 }
@@ -128,18 +128,18 @@ impl Handover {
     }
 
     /// Starts a child or a warden. The caller reaps the process.
-    pub(crate) fn spawn(&self, program: &Executable, role: Role) -> io::Result<Pid> {
+    pub(crate) fn spawn(&self, program: &Executable, role: ProcessRole) -> io::Result<Pid> {
         // The file's name may be gone, replaced or in another mount namespace.
         let path = program.file.as_ref().map_or(THIS_PROGRAM.into(), |file| descriptor_path(file.as_raw_fd()));
         let (mut command, mut own) = (Command::new(path), std::env::args_os());
         command.arg0(own.next().unwrap_or_default());
         command.args(program.args.as_ref().map_or(Vec::from_iter(own), |args| args.iter().map(Into::into).collect()));
-        command.arg(if role == Role::Child { "--role=child" } else { "--role=warden" });
+        command.arg(if role == ProcessRole::Child { "--role=child" } else { "--role=warden" });
         command.env(VARIABLE, serde_json::to_string(self)?).stdin(Stdio::null());
         let (descriptors, supervisor) = (self.descriptors(), Pid::this());
         let prepare = move || {
             descriptors.iter().try_for_each(|descriptor| set_inherited(*descriptor, true))?;
-            if role == Role::Child {
+            if role == ProcessRole::Child {
                 nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
                 if Pid::parent() != supervisor {
                     return Err(Errno::ESRCH.into());

@@ -50,4 +50,4 @@ mod warden;
 
 pub use entry::run;
 pub use error::Error;
-pub use handover::Role;
+pub use handover::ProcessRole;

@@ -1,6 +1,6 @@
 //! The machine's capacity. The kubelet is given the resources that the agent declares, and not those in `/proc`.
 
-use mesolet_contract::{CpuAndMemory, Machine};
+use mesolet_contract::{CpuAndMemory, NodeResources};
 use mesolet_kubelet::{Capacity, MachineInfo};
 use mesolet_pod::{Bytes, Millicpus};
 use mesolet_proto::resources::{CPUS, MEM, Resources};
@@ -22,12 +22,12 @@ pub(crate) fn cpu_and_memory(resources: &[Resource]) -> CpuAndMemory {
 }
 
 impl AgentResources {
-    pub(crate) fn machine(&self, tasks: impl Iterator<Item = CpuAndMemory>) -> Machine {
+    pub(crate) fn machine(&self, tasks: impl Iterator<Item = CpuAndMemory>) -> NodeResources {
         let combine = |a: CpuAndMemory, b: CpuAndMemory, by: fn(u64, u64) -> u64| CpuAndMemory {
             cpus: Millicpus(by(a.cpus.0, b.cpus.0)),
             memory: Bytes(by(a.memory.0, b.memory.0)),
         };
-        Machine {
+        NodeResources {
             capacity: self.agent,
             allocatable: combine(self.agent, self.executor, u64::saturating_sub),
             allocated: tasks.fold(self.executor, |sum, task| combine(sum, task, u64::saturating_add)),
@@ -35,7 +35,7 @@ impl AgentResources {
     }
 }
 
-pub(crate) fn for_kubelet(machine: Machine) -> MachineInfo {
+pub(crate) fn for_kubelet(machine: NodeResources) -> MachineInfo {
     let capacity = |CpuAndMemory { cpus, memory }| Capacity { cpus, memory };
     MachineInfo {
         capacity: capacity(machine.capacity),

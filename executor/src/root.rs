@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use mesolet_contract::ExecutorOptions;
 use mesolet_daemon::{DirLock, LockError, tree};
-use mesolet_kubelet::{Node, empty_trash, refuse_other_kubelet};
+use mesolet_kubelet::{LocalNode, empty_trash, refuse_other_kubelet};
 
 use crate::checkpoint::Checkpoint;
 
@@ -80,14 +80,14 @@ pub(crate) fn claim(options: &ExecutorOptions, sandbox: &Path) -> Result<DirLock
 
 /// An executor never uses the checkpoint or the volume links of an earlier one.
 fn remove_previous_state(root: &Path) -> io::Result<()> {
-    _ = tree::remove(&Node::provided_volumes(root));
+    _ = tree::remove(&LocalNode::provided_volumes(root));
     tree::remove(&Checkpoint::directory(root))
 }
 
 /// What [`remove_previous_state`] would remove from a directory that mesolet has never used.
 fn foreign_state(root: &Path) -> Option<PathBuf> {
-    let is_new = !Node::exists_in(root) && !root.join(LOCK).exists();
-    [Node::provided_volumes(root), Checkpoint::directory(root)].into_iter().find(|path| is_new && path.exists())
+    let is_new = !LocalNode::exists_in(root) && !root.join(LOCK).exists();
+    [LocalNode::provided_volumes(root), Checkpoint::directory(root)].into_iter().find(|path| is_new && path.exists())
 }
 
 /// Someone else's file or directory may have the marker's name.

@@ -4,7 +4,7 @@
 
 use mesolet_contract::TaskId;
 use mesolet_fuzz::with_heap_limit;
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(id) = with_heap_limit(4096 + 8 * text.len(), || text.parse::<TaskId>()) {
@@ -15,7 +15,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let [namespace, uid, name] = Vec::from_iter(text.splitn(3, '.'))[..] else { return };
     let Ok(uid) = PodUid::new(uid) else { return };
     let attempt = text.bytes().fold(0_u32, |sum, byte| sum.rotate_left(8) ^ u32::from(byte));
-    let id = TaskId::new(uid.clone(), &PodName { namespace: namespace.into(), name: name.into() }, attempt);
+    let id = TaskId::new(uid.clone(), &NamespacedName { namespace: namespace.into(), name: name.into() }, attempt);
     assert_eq!(id.uid(), &uid);
     assert!(id.to_string().ends_with(&format!(".{attempt:08x}.v1")));
     assert_eq!(id.to_mesos().validate(), Ok(()));

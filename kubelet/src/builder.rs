@@ -13,7 +13,7 @@ use crate::cluster;
 use crate::server::{self, ServerTls};
 use crate::service::{Kubelet, KubeletParts};
 use crate::worker::Message;
-use crate::{Error, Node};
+use crate::{Error, LocalNode};
 
 const QUEUED_UPDATES: usize = 64;
 pub struct NodeBuilder {
@@ -66,7 +66,7 @@ impl NodeBuilder {
             }));
             let network = NodeNetwork {
                 options,
-                state_dir: Node::network_dir(node.root_dir()),
+                state_dir: LocalNode::network_dir(node.root_dir()),
                 node_name: node.name.clone(),
                 node_ip: node.ip,
                 fetch_dir,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use mesolet_daemon::crash;
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_podsource::Source;
 use mesolet_runtime::{Labels, Listing, Runtime};
 
@@ -15,7 +15,7 @@ use crate::cgroups::{self, PodCgroups};
 use crate::crashes::CrashResponse;
 use crate::labels::{self, ContainerLabels};
 use crate::plan::RuntimeId;
-use crate::{Crashes, Error, Node, logs, pod_dirs, spec, trash, volumes};
+use crate::{Crashes, Error, LocalNode, logs, pod_dirs, spec, trash, volumes};
 
 /// A runtime completes a call whose caller has died, so a container can appear this long after the others were removed.
 const IN_FLIGHT_CALL_WAIT: Duration = Duration::from_millis(700);
@@ -25,7 +25,7 @@ const CONCURRENT_REMOVALS: usize = 16;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct FoundPod {
     /// `None` if only files or a cgroup are left.
-    pub(crate) name: Option<PodName>,
+    pub(crate) name: Option<NamespacedName>,
     pub(crate) source: Option<Source>,
     pub(crate) running: BTreeSet<RuntimeId>,
 }
@@ -33,7 +33,11 @@ pub(crate) struct FoundPod {
 pub(crate) type FoundPods = BTreeMap<PodUid, FoundPod>;
 
 /// The pods that have containers, files or a cgroup on the node. Also resumes emptying the trash.
-pub(crate) async fn find_pods(node: &Node, runtime: &dyn Runtime, tree: &dyn PodCgroups) -> Result<FoundPods, Error> {
+pub(crate) async fn find_pods(
+    node: &LocalNode,
+    runtime: &dyn Runtime,
+    tree: &dyn PodCgroups,
+) -> Result<FoundPods, Error> {
     let listing = runtime.list(&labels::node_selector(node)).await?;
     trash::empty_in_background(node);
     let on_disk = pod_dirs::list_own(node)?.into_iter().chain(tree.list());
@@ -52,7 +56,7 @@ pub(crate) async fn find_pods(node: &Node, runtime: &dyn Runtime, tree: &dyn Pod
 }
 
 /// Removes the containers of other incarnations. The caller holds the node's lock, so those incarnations are dead.
-pub(crate) async fn remove_other_incarnations(node: &Node, runtime: &dyn Runtime) -> Result<(), Error> {
+pub(crate) async fn remove_other_incarnations(node: &LocalNode, runtime: &dyn Runtime) -> Result<(), Error> {
     let mut listing = list_and_mark_dirs(node, runtime).await?;
     pod_dirs::warn_of_others(node)?;
     let is_other =
@@ -64,7 +68,7 @@ pub(crate) async fn remove_other_incarnations(node: &Node, runtime: &dyn Runtime
 
 /// A container's labels may be the only proof that a directory is this node's, so the directory is marked before the
 /// container is removed.
-async fn list_and_mark_dirs(node: &Node, runtime: &dyn Runtime) -> mesolet_runtime::Result<Listing> {
+async fn list_and_mark_dirs(node: &LocalNode, runtime: &dyn Runtime) -> mesolet_runtime::Result<Listing> {
     let listing = runtime.list(&labels::node_selector(node)).await?;
     let labels = listing.sandboxes.iter().map(|it| &it.labels).chain(listing.containers.iter().map(|it| &it.labels));
     for labels in labels.filter_map(ContainerLabels::parse) {
@@ -78,7 +82,7 @@ async fn list_and_mark_dirs(node: &Node, runtime: &dyn Runtime) -> mesolet_runti
 ///
 /// It does all that it can even if the runtime is down, and may be called again.
 pub async fn sweep(
-    node: &Node,
+    node: &LocalNode,
     connect: impl Future<Output = mesolet_runtime::Result<Arc<dyn Runtime>>>,
 ) -> Result<(), Error> {
     let mut results = vec![cgroups::kill_all(node).await];
@@ -103,7 +107,7 @@ pub async fn sweep(
     Ok(results.into_iter().collect::<Result<(), _>>()?)
 }
 
-async fn remove_all_containers(node: &Node, runtime: &dyn Runtime) -> mesolet_runtime::Result<()> {
+async fn remove_all_containers(node: &LocalNode, runtime: &dyn Runtime) -> mesolet_runtime::Result<()> {
     let remove_all = || async { remove_listed(runtime, &list_and_mark_dirs(node, runtime).await?).await };
     let first = remove_all().await;
     if pod_dirs::list_own(node).is_ok_and(|pods| pods.is_empty()) {
@@ -120,14 +124,14 @@ pub(crate) async fn remove_listed(runtime: &dyn Runtime, listing: &Listing) -> m
 }
 
 /// A failure is only logged, since a CNI plugin that could not add a pod often cannot delete it either.
-pub(crate) async fn release_network(node: &Node, uid: &PodUid) {
+pub(crate) async fn release_network(node: &LocalNode, uid: &PodUid) {
     if let Err(error) = mesolet_runtime::release_network(&node.pod_dir(uid).join(spec::RUNTIME_DIR)).await {
         tracing::warn!("could not release the address of pod {uid}: {error}");
     }
 }
 
 /// Removes the volumes, logs and directory of a pod that is known to be this node's.
-pub(crate) async fn remove_files(node: &Node, uid: &PodUid) -> io::Result<()> {
+pub(crate) async fn remove_files(node: &LocalNode, uid: &PodUid) -> io::Result<()> {
     release_network(node, uid).await;
     volumes::tear_down(node, uid).await?;
     let (node, uid) = (node.clone(), uid.clone());

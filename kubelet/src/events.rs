@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodExt, PodUid};
 use mesolet_runtime::PullProgress;
 use tokio::sync::broadcast;
 
@@ -31,7 +31,7 @@ pub enum KubeletNotice {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodEvent {
     pub uid: PodUid,
-    pub pod: PodName,
+    pub pod: NamespacedName,
     /// Such as `spec.containers{web}`; `None` for the whole pod.
     pub field_path: Option<String>,
     pub severity: Severity,
@@ -76,7 +76,7 @@ impl EventLog {
         !logged.0.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(event))
     }
 
-    pub(crate) fn recorder(self: &Arc<Self>, uid: &PodUid, pod: PodName) -> EventRecorder {
+    pub(crate) fn recorder(self: &Arc<Self>, uid: &PodUid, pod: NamespacedName) -> EventRecorder {
         EventRecorder { log: self.clone(), uid: uid.clone(), pod, field_path: None }
     }
 }
@@ -86,7 +86,7 @@ impl EventLog {
 pub(crate) struct EventRecorder {
     log: Arc<EventLog>,
     uid: PodUid,
-    pod: PodName,
+    pod: NamespacedName,
     field_path: Option<String>,
 }
 
@@ -108,7 +108,7 @@ impl EventRecorder {
 
     /// Counts one probe in the metrics.
     pub(crate) fn count_probe(&self, container: &str, kind: &str, result: &str, took: Duration) {
-        let (metrics, PodName { namespace, name }) = (&self.log.metrics, &self.pod);
+        let (metrics, NamespacedName { namespace, name }) = (&self.log.metrics, &self.pod);
         let probe = [("container", container), ("namespace", namespace), ("pod", name)];
         let probe = [&probe[..], &[(POD_UID, self.uid.as_str()), ("probe_type", kind)]].concat();
         metrics.time("prober_probe_duration_seconds", &probe, took);

@@ -20,7 +20,7 @@ use crate::pod_error::Reason;
 use crate::report::ReportStore;
 use crate::stats::{self, Availability};
 use crate::sync::WatchExt;
-use crate::{ContainerLog, Node, PodReport, Stage, logs};
+use crate::{ContainerLog, LocalNode, PodReport, Stage, logs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Trigger {
@@ -30,7 +30,7 @@ pub(crate) enum Trigger {
 }
 
 pub(crate) struct GarbageCollector {
-    pub(crate) node: Arc<Node>,
+    pub(crate) node: Arc<LocalNode>,
     pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(crate) reports: Arc<ReportStore>,
@@ -130,7 +130,7 @@ impl GarbageCollector {
 }
 
 fn is_evicted(report: &PodReport) -> bool {
-    report.stage == Stage::Reclaimed && report.status.reason.as_deref() == Some(Reason::Evicted.as_str())
+    report.stage == Stage::Released && report.status.reason.as_deref() == Some(Reason::Evicted.as_str())
 }
 
 /// Applies the limit for each container, and then the limit for the node.

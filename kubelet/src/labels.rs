@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_podsource::Source;
 use mesolet_runtime::{Labels, SandboxId};
 
-use crate::Node;
+use crate::LocalNode;
 
 const VERSION: &str = "io.mesolet.version";
 const KEY: &str = "io.mesolet.node.key";
@@ -27,11 +27,11 @@ const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
 const CONTAINER: &str = "io.kubernetes.container.name";
 
 /// Matches every sandbox and container that this node created, in any incarnation.
-pub(crate) fn node_selector(node: &Node) -> Labels {
+pub(crate) fn node_selector(node: &LocalNode) -> Labels {
     Labels::from([(KEY.to_owned(), node.key().to_owned())])
 }
 
-pub(crate) fn pod_selector(node: &Node, uid: &PodUid) -> Labels {
+pub(crate) fn pod_selector(node: &LocalNode, uid: &PodUid) -> Labels {
     Labels::from([(KEY.to_owned(), node.key().to_owned()), (POD_UID.to_owned(), uid.to_string())])
 }
 
@@ -39,7 +39,7 @@ pub(crate) fn pod_selector(node: &Node, uid: &PodUid) -> Labels {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ContainerLabels {
     pub(crate) uid: PodUid,
-    pub(crate) pod: PodName,
+    pub(crate) pod: NamespacedName,
     /// `None` if the label names a source that this version does not know.
     pub(crate) source: Option<Source>,
     pub(crate) incarnation: String,
@@ -63,7 +63,7 @@ pub(crate) struct RunLabels {
 }
 
 impl ContainerLabels {
-    pub(crate) fn to_map(&self, node: &Node) -> Labels {
+    pub(crate) fn to_map(&self, node: &LocalNode) -> Labels {
         let mut labels = vec![
             (VERSION, "1".to_owned()),
             (KEY, node.key().to_owned()),
@@ -100,7 +100,7 @@ impl ContainerLabels {
         labels.get(VERSION)?;
         Some(Self {
             uid: PodUid::new(text(POD_UID)?).ok()?,
-            pod: PodName { namespace: text(POD_NAMESPACE)?, name: text(POD_NAME)? },
+            pod: NamespacedName { namespace: text(POD_NAMESPACE)?, name: text(POD_NAME)? },
             source: text(SOURCE).and_then(|name| mesolet_config::Value::parse(&name).ok()),
             incarnation: text(INCARNATION)?,
             grace: seconds(GRACE)?,
@@ -118,7 +118,7 @@ mod tests {
     #[test]
     fn version_1_round_trips() {
         let dir = tempfile::tempdir().unwrap();
-        let node = Node::in_dir(dir.path());
+        let node = LocalNode::in_dir(dir.path());
         let stored: Labels = serde_json::from_value(serde_json::json!({
             "io.mesolet.version": "1", "io.mesolet.node.key": node.key(), "io.mesolet.node.name": "node1",
             "io.mesolet.framework": "", "io.mesolet.incarnation": "first", "io.mesolet.pod.source": "file",
@@ -141,7 +141,7 @@ mod tests {
             serde_json::from_str(include_str!("../../integration/fixtures/df55a1e/node/labels.json")).unwrap();
         assert_eq!(stored.len(), 4);
         for mut labels in stored {
-            let mut written = ContainerLabels::parse(&labels).unwrap().to_map(&Node::in_dir(dir.path()));
+            let mut written = ContainerLabels::parse(&labels).unwrap().to_map(&LocalNode::in_dir(dir.path()));
             // These describe the node and the runtime, not the container.
             for labels in [&mut labels, &mut written] {
                 labels.retain(|name, _| ![KEY, NODE, FRAMEWORK, "io.cri-containerd.kind"].contains(&name.as_str()));

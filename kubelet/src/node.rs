@@ -15,8 +15,9 @@ use sha2::{Digest, Sha256};
 
 const NODE_FILE: &str = "node.json";
 
+/// The identity and directories of the node that this kubelet serves.
 #[derive(Clone, Debug)]
-pub struct Node {
+pub struct LocalNode {
     pub name: String,
     pub ip: IpAddr,
     /// The value of the label `io.mesolet.framework` on the node's containers. Empty unless the caller sets it.
@@ -34,7 +35,7 @@ struct Stored {
     key: String,
 }
 
-impl Node {
+impl LocalNode {
     /// Creates the node's directory if it is missing. The caller locks it before it starts a kubelet or calls
     /// [`crate::sweep`].
     pub fn open(options: &NodeOptions) -> io::Result<Self> {
@@ -134,7 +135,7 @@ fn default_route_address() -> Option<IpAddr> {
 }
 
 #[cfg(test)]
-impl Node {
+impl LocalNode {
     /// A node with all of its files in `dir`.
     pub(crate) fn in_dir(dir: &Path) -> Self {
         let options = NodeOptions {
@@ -157,23 +158,23 @@ mod tests {
     #[test]
     fn each_directory_has_its_own_key() {
         let (one, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        assert_ne!(Node::in_dir(one.path()).key, Node::in_dir(other.path()).key);
+        assert_ne!(LocalNode::in_dir(one.path()).key, LocalNode::in_dir(other.path()).key);
     }
 
     #[test]
     fn the_key_survives_a_wiped_directory_and_a_truncated_file() {
         let dir = tempfile::tempdir().unwrap();
-        let key = Node::in_dir(dir.path()).key;
+        let key = LocalNode::in_dir(dir.path()).key;
         mesolet_daemon::tree::remove(&dir.path().join("root")).unwrap();
-        assert_eq!(Node::in_dir(dir.path()).key, key);
+        assert_eq!(LocalNode::in_dir(dir.path()).key, key);
         fs::write(dir.path().join("root/node.json"), r#"{"version":1,"k"#).unwrap();
-        assert_eq!(Node::in_dir(dir.path()).key, key);
+        assert_eq!(LocalNode::in_dir(dir.path()).key, key);
     }
 
     #[test]
     fn the_key_survives_a_renamed_host() {
         let dir = tempfile::tempdir().unwrap();
-        let key = Node::in_dir(dir.path()).key;
+        let key = LocalNode::in_dir(dir.path()).key;
         assert_eq!(stored_key(&dir.path().join("root"), "renamed").unwrap(), key);
     }
 

@@ -9,11 +9,11 @@ use mesolet_pod::PodUid;
 
 use crate::events::EventRecorder;
 use crate::objects::Objects;
-use crate::{MachineInfo, Node};
+use crate::{LocalNode, MachineInfo};
 
 /// One pod on this node, at one moment.
 pub(crate) struct PodContext<'a> {
-    pub(crate) node: &'a Node,
+    pub(crate) node: &'a LocalNode,
     pub(crate) settings: Arc<KubeletConfig>,
     pub(crate) machine: MachineInfo,
     pub(crate) uid: &'a PodUid,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use mesolet_daemon::ignore_not_found;
 use mesolet_pod::PodUid;
 
-use crate::{Node, trash};
+use crate::{LocalNode, trash};
 
 /// An empty file in each pod directory that mesolet created.
 const MARKER: &str = ".mesolet";
@@ -23,7 +23,7 @@ const UPSTREAM_SOCKET: &str = "pod-resources/kubelet.sock";
 /// Fails if another kubelet uses the root directory, because each would remove the other's pods as orphans. It writes
 /// nothing.
 pub fn refuse_other_kubelet(root_dir: &Path) -> io::Result<()> {
-    let is_new = !Node::exists_in(root_dir);
+    let is_new = !LocalNode::exists_in(root_dir);
     let mut pods = list_all(root_dir)?.into_iter().map(|(_, dir)| dir);
     let evidence = (pods.find(|dir| is_upstream_pod_dir(dir) || is_new && !dir.join(MARKER).exists()))
         .or_else(|| UPSTREAM_STATE.iter().map(|name| root_dir.join(name)).find(|file| is_new && file.exists()))
@@ -38,7 +38,7 @@ pub fn refuse_other_kubelet(root_dir: &Path) -> io::Result<()> {
 }
 
 /// Creates the pod's directory. It is renamed into place, so it never exists without its marker.
-pub(crate) fn create(node: &Node, uid: &PodUid) -> io::Result<()> {
+pub(crate) fn create(node: &LocalNode, uid: &PodUid) -> io::Result<()> {
     let dir = node.pod_dir(uid);
     if dir.exists() {
         return if mark_as_own(node, uid) { Ok(()) } else { Err(io::Error::other("it is another kubelet's")) };
@@ -51,7 +51,7 @@ pub(crate) fn create(node: &Node, uid: &PodUid) -> io::Result<()> {
 
 /// Marks the directory of a pod that is known to be this node's. Returns false if there is no directory, or if another
 /// kubelet created it for the same pod.
-pub(crate) fn mark_as_own(node: &Node, uid: &PodUid) -> bool {
+pub(crate) fn mark_as_own(node: &LocalNode, uid: &PodUid) -> bool {
     let dir = node.pod_dir(uid);
     let is_own = dir.is_dir() && !is_upstream_pod_dir(&dir);
     if is_own {
@@ -62,11 +62,11 @@ pub(crate) fn mark_as_own(node: &Node, uid: &PodUid) -> bool {
 }
 
 /// The pods whose directories show that mesolet created them.
-pub(crate) fn list_own(node: &Node) -> io::Result<Vec<PodUid>> {
+pub(crate) fn list_own(node: &LocalNode) -> io::Result<Vec<PodUid>> {
     Ok(list_all(node.root_dir())?.into_iter().filter(|(_, dir)| is_own(dir)).map(|(uid, _)| uid).collect())
 }
 
-pub(crate) fn warn_of_others(node: &Node) -> io::Result<()> {
+pub(crate) fn warn_of_others(node: &LocalNode) -> io::Result<()> {
     for (_, dir) in list_all(node.root_dir())?.into_iter().filter(|(_, dir)| !is_own(dir)) {
         tracing::warn!("{} will not be removed: nothing shows that mesolet made it", dir.display());
     }
@@ -75,7 +75,7 @@ pub(crate) fn warn_of_others(node: &Node) -> io::Result<()> {
 
 fn list_all(root_dir: &Path) -> io::Result<Vec<(PodUid, PathBuf)>> {
     let mut found = Vec::new();
-    for entry in ignore_not_found(fs::read_dir(Node::pods_dir_in(root_dir)))?.into_iter().flatten() {
+    for entry in ignore_not_found(fs::read_dir(LocalNode::pods_dir_in(root_dir)))?.into_iter().flatten() {
         let entry = entry?;
         let uid = entry.file_name().to_str().and_then(|name| PodUid::new(name).ok());
         found.extend(uid.map(|uid| (uid, entry.path())));
@@ -116,7 +116,7 @@ mod tests {
     #[test]
     fn a_directory_is_recognized_by_its_marker_or_by_the_layout_of_the_first_release() {
         let dir = tempfile::tempdir().unwrap();
-        let (node, uid) = (Node::in_dir(dir.path()), |text: &str| PodUid::new(text).unwrap());
+        let (node, uid) = (LocalNode::in_dir(dir.path()), |text: &str| PodUid::new(text).unwrap());
         create(&node, &uid("new")).unwrap();
         for file in [
             "old-1/containers/main/12",
@@ -138,7 +138,7 @@ mod tests {
     #[test]
     fn any_directory_but_an_upstream_kubelets_can_be_marked_as_own() {
         let dir = tempfile::tempdir().unwrap();
-        let (node, uid) = (Node::in_dir(dir.path()), |text: &str| PodUid::new(text).unwrap());
+        let (node, uid) = (LocalNode::in_dir(dir.path()), |text: &str| PodUid::new(text).unwrap());
         ["unknown/etc-hosts", "upstream/plugins/x"].iter().for_each(|file| touch(&node.pods_dir(), file));
         assert_eq!(["unknown", "upstream", "absent"].map(|it| mark_as_own(&node, &uid(it))), [true, false, false]);
         assert!(list_own(&node).unwrap().contains(&uid("unknown")) && create(&node, &uid("upstream")).is_err());

@@ -52,7 +52,7 @@ pub enum Stage {
     /// No container runs or will run, and the phase is terminal. A rejected pod goes straight to this stage.
     Stopped,
     /// The pod's ports, volumes and cgroup are released too. Its logs and exited containers stay until it is removed.
-    Reclaimed,
+    Released,
     /// The pod was removed, and nothing of it is left. This is its last report.
     Gone,
 }

@@ -27,14 +27,14 @@ use crate::stats::DiskStats;
 use crate::sync::WatchExt;
 use crate::throttle::Throttle;
 use crate::worker::Dependencies;
-use crate::{Crashes, Error, MachineInfo, Node, NodePolicy, PodReport, PodReports, cleanup, logs};
+use crate::{Crashes, Error, LocalNode, MachineInfo, NodePolicy, PodReport, PodReports, cleanup, logs};
 
 /// How long a kubelet that is shutting down waits for the API server to accept the last statuses.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct KubeletParts {
     /// The caller holds the lock on its directory.
-    pub node: Node,
+    pub node: LocalNode,
     pub runtime: Arc<dyn Runtime>,
     pub settings: watch::Receiver<Arc<KubeletConfig>>,
     pub machine: watch::Receiver<MachineInfo>,
@@ -56,7 +56,7 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
-    /// Removes the containers of any other [`Node::incarnation`]. The rest are adopted as the sources name their pods.
+    /// Removes the containers of any other [`LocalNode::incarnation`]. The rest are adopted as the sources name their pods.
     pub(crate) async fn start(parts: KubeletParts, updates: mpsc::Receiver<(Source, Update)>) -> Result<Self, Error> {
         let KubeletParts { node, runtime, settings, machine, sources, cluster, policy } = parts;
         configure_process(node.options.oom_score_adj);

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::sync::lock;
-use crate::{Node, PodReport, logs};
+use crate::{LocalNode, PodReport, logs};
 
 /// After this long, a caller gets the last complete result, or the count so far if that is larger.
 const MAX_WAIT: Duration = Duration::from_secs(5);
@@ -71,7 +71,7 @@ pub(crate) struct DiskQuery {
 }
 
 pub(crate) struct DiskStats {
-    pub(crate) node: Arc<Node>,
+    pub(crate) node: Arc<LocalNode>,
     pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) measurements: Measurements,
 }

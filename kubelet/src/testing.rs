@@ -8,12 +8,12 @@ use mesolet_podsource::Source;
 
 use crate::events::{EventLog, EventRecorder};
 use crate::pod_context::PodContext;
-use crate::{Capacity, MachineInfo, Node, PodReport, Stage};
+use crate::{Capacity, LocalNode, MachineInfo, PodReport, Stage};
 
 /// A pod on a node whose files are in a temporary directory.
 pub(crate) struct Fixture {
     pub(crate) bundle: PodBundle,
-    pub(crate) node: Node,
+    pub(crate) node: LocalNode,
     pub(crate) settings: Arc<KubeletConfig>,
     events: EventRecorder,
     _dir: tempfile::TempDir,
@@ -40,7 +40,7 @@ impl Fixture {
         let (bundle, dir) = (bundle(rest), tempfile::tempdir().unwrap());
         let settings = Arc::new(settings(flags));
         let events = Arc::new(EventLog::new(Arc::default(), false)).recorder(bundle.uid(), bundle.pod().full_name());
-        Self { bundle, node: Node::in_dir(dir.path()), settings, events, _dir: dir }
+        Self { bundle, node: LocalNode::in_dir(dir.path()), settings, events, _dir: dir }
     }
 
     pub(crate) fn context(&self) -> PodContext<'_> {

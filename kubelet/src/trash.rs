@@ -14,7 +14,7 @@ use mesolet_pod::PodUid;
 
 use crate::crashes::CrashResponse;
 use crate::sync::lock;
-use crate::{Crashes, Node};
+use crate::{Crashes, LocalNode};
 
 const PREFIX: &str = ".mesolet-trash-";
 /// How long the caller spends deleting a tree. Nearly all trees are gone by then.
@@ -25,12 +25,12 @@ static EMPTYING: Mutex<()> = Mutex::new(());
 
 /// An unused path in the trash. It ends with the UID of the pod being handled, so that a crash during the deletion can
 /// be traced to that pod.
-pub(crate) fn new_path(node: &Node) -> PathBuf {
+pub(crate) fn new_path(node: &LocalNode) -> PathBuf {
     node.pods_dir().join(format!("{PREFIX}{:016x}_{}", fastrand::u64(..), crash::current_scope()))
 }
 
 /// Afterwards nothing exists at `path`. It blocks. The caller must have unmounted everything below `path`.
-pub(crate) fn discard(node: &Node, path: &Path) -> io::Result<()> {
+pub(crate) fn discard(node: &LocalNode, path: &Path) -> io::Result<()> {
     let (moved, start) = (new_path(node), Instant::now());
     match ignore_not_found(fs::rename(path, &moved)) {
         Ok(None) => {}
@@ -43,7 +43,7 @@ pub(crate) fn discard(node: &Node, path: &Path) -> io::Result<()> {
 }
 
 /// Nothing waits for the thread, since the process may safely exit at any point of a deletion.
-pub(crate) fn empty_in_background(node: &Node) {
+pub(crate) fn empty_in_background(node: &LocalNode) {
     let root = node.root_dir().to_owned();
     if contents(&root).is_empty() || THREAD_IS_RUNNING.swap(true, Ordering::SeqCst) {
         return;
@@ -84,7 +84,7 @@ fn owner(tree: &Path) -> Option<PodUid> {
 
 /// The trees in the trash, except those whose deletion has crashed mesolet.
 fn contents(root_dir: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(Node::pods_dir_in(root_dir)).into_iter().flatten().flatten();
+    let entries = fs::read_dir(LocalNode::pods_dir_in(root_dir)).into_iter().flatten().flatten();
     let is_trash = |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
     let crashes = Crashes::read(root_dir);
     let is_safe = |tree: &PathBuf| owner(tree).is_none_or(|uid| crashes.response(&uid) < CrashResponse::LeaveFiles);
@@ -100,7 +100,7 @@ mod tests {
     #[test]
     fn a_tree_whose_deletion_keeps_crashing_is_skipped() {
         let dir = tempfile::tempdir().unwrap();
-        let node = Node::in_dir(dir.path());
+        let node = LocalNode::in_dir(dir.path());
         let trees = ["bad", "good", ""].map(|uid| crash::sync_scope(uid, || new_path(&node)));
         trees.iter().for_each(|tree| fs::create_dir(tree).unwrap());
         let history = json!({"times": vec![jiff::Timestamp::now(); 3], "cause": "SIGSEGV"});

@@ -24,7 +24,7 @@ const FILTERS: &[Filter] = &[
     node_unschedulable,
     taint_toleration,
     pod_limit,
-    reserved_for_daemons,
+    reserved_for_daemon_sets,
     |input, info| input.volumes.check(&info.node),
     topology_labels,
     topology_spread,
@@ -46,7 +46,7 @@ pub(crate) struct FilterSettings {
     /// There is an API server, so an agent needs a Node object.
     pub(crate) require_node_objects: bool,
     /// The names of the nodes that take only pods that can run nowhere else, such as those of DaemonSets.
-    pub(crate) reserved_for_daemons: BTreeSet<String>,
+    pub(crate) reserved_for_daemon_sets: BTreeSet<String>,
 }
 
 fn node_name(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
@@ -81,8 +81,8 @@ fn pod_limit(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason
     (info.pods.len() as u64 >= max_pods).then_some(UnschedulableReason::TooManyPods(max_pods))
 }
 
-fn reserved_for_daemons(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
-    let is_reserved = input.settings.reserved_for_daemons.contains(&info.node.name);
+fn reserved_for_daemon_sets(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
+    let is_reserved = input.settings.reserved_for_daemon_sets.contains(&info.node.name);
     (is_reserved && !input.pod.targets_one_node()).then_some(UnschedulableReason::ReservedForDaemons)
 }
 

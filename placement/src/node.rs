@@ -60,7 +60,7 @@ impl fmt::Display for Taint {
 
 impl Node {
     /// The node of an agent for which there is no Node object.
-    pub fn unregistered(name: String, labels: &Labels) -> Self {
+    pub fn without_object(name: String, labels: &Labels) -> Self {
         Self { name, labels: NodeLabels::new(labels), ..Self::default() }
     }
 

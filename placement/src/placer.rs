@@ -7,7 +7,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
 use mesolet_pod::selector::NODE_NAME;
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 
 use crate::cache::ClusterCache;
 use crate::filter::{FilterSettings, Filters};
@@ -84,11 +84,11 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
     }
 
     /// Keeps a node for the pods of DaemonSets, so that others do not fill it first. This is not a Mesos reservation.
-    pub fn reserve_for_daemons(&mut self, name: &str, reserved: bool) {
+    pub fn reserve_for_daemon_sets(&mut self, name: &str, reserved: bool) {
         if reserved {
-            self.settings.reserved_for_daemons.insert(name.to_owned());
+            self.settings.reserved_for_daemon_sets.insert(name.to_owned());
         } else {
-            self.needs_retry |= self.settings.reserved_for_daemons.remove(name);
+            self.needs_retry |= self.settings.reserved_for_daemon_sets.remove(name);
         }
     }
 
@@ -97,7 +97,7 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
         self.needs_retry |= self.cache.set_namespace(name, labels);
     }
 
-    pub fn set_claim(&mut self, name: &PodName, claim: Option<PersistentVolumeClaim>) {
+    pub fn set_claim(&mut self, name: &NamespacedName, claim: Option<PersistentVolumeClaim>) {
         self.needs_retry |= set_or_remove(&mut self.cache.storage.claims, name.clone(), claim);
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{self, Pod, PodAffinityTerm, PodSpec, TopologySpreadConstraint};
 use mesolet_pod::selector::{Labels, NodeAffinity, NodeTerm, Selector};
-use mesolet_pod::{PodExt, PodName};
+use mesolet_pod::{NamespacedName, PodExt};
 
 use crate::node::{HOSTNAME, Node, Taint, TaintEffect, ZONE, full_image_name};
 
@@ -63,7 +63,7 @@ pub(crate) struct SpreadConstraint {
 /// A PersistentVolumeClaim that the pod mounts.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ClaimRef {
-    pub(crate) name: PodName,
+    pub(crate) name: NamespacedName,
     /// For an ephemeral volume, the UID of the pod that must own the claim.
     pub(crate) owner: Option<String>,
 }
@@ -76,7 +76,7 @@ pub fn matches_node(spec: &PodSpec, node: &Node) -> bool {
 
 impl PodInfo {
     pub fn new(pod: &Pod) -> Self {
-        let (spec, PodName { namespace, name }) = (pod.pod_spec(), pod.full_name());
+        let (spec, NamespacedName { namespace, name }) = (pod.pod_spec(), pod.full_name());
         let node_affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
         let preferred = node_affinity.and_then(|it| it.preferred_during_scheduling_ignored_during_execution.as_ref());
         let preferred_nodes = preferred.into_iter().flatten().map(|it| (it.weight, NodeTerm::new(&it.preference)));
@@ -86,7 +86,7 @@ impl PodInfo {
                 (_, Some(_)) => (format!("{name}-{}", volume.name), pod.metadata.uid.clone()),
                 _ => return None,
             };
-            Some(ClaimRef { name: PodName { namespace: namespace.clone(), name }, owner })
+            Some(ClaimRef { name: NamespacedName { namespace: namespace.clone(), name }, owner })
         });
         let images = pod.all_containers().filter_map(|container| container.image.as_deref());
         let mut info = Self {
@@ -116,7 +116,7 @@ impl PodInfo {
         self.node_name.is_some() || matches!(&self.selection.affinity.0[..], [term] if names_one(term))
     }
 
-    pub fn claim_names(&self) -> impl Iterator<Item = &PodName> {
+    pub fn claim_names(&self) -> impl Iterator<Item = &NamespacedName> {
         self.claims.iter().map(|claim| &claim.name)
     }
 

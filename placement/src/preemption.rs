@@ -8,7 +8,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use mesolet_pod::selector::Selector;
-use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodExt, PodUid};
 
 use crate::placer::DryRun;
 use crate::pod::PodInfo;
@@ -38,7 +38,7 @@ pub struct Preemption<Id> {
     /// The longest of the victims' grace periods.
     pub grace: Duration,
     /// The PodDisruptionBudgets that select the victims, each repeated for every victim that it selects.
-    budgets: Vec<PodName>,
+    budgets: Vec<NamespacedName>,
     /// Budget violations, the highest priority, the sum of priorities, and the number of victims. Lower is better.
     /// Terminating pods count only in the number.
     cost: (usize, Option<i32>, i64, usize),
@@ -90,7 +90,7 @@ impl<Id: Ord + Clone> Preemption<Id> {
 
 /// The cluster's PodDisruptionBudgets.
 #[derive(Default)]
-pub struct DisruptionBudgets(BTreeMap<PodName, Budget>);
+pub struct DisruptionBudgets(BTreeMap<NamespacedName, Budget>);
 
 struct Budget {
     selector: Selector,
@@ -98,7 +98,7 @@ struct Budget {
 }
 
 impl DisruptionBudgets {
-    pub fn set(&mut self, name: &PodName, budget: Option<&PodDisruptionBudget>) {
+    pub fn set(&mut self, name: &NamespacedName, budget: Option<&PodDisruptionBudget>) {
         let Some(budget) = budget else { return drop(self.0.remove(name)) };
         let selector = Selector::new(budget.spec.as_ref().and_then(|spec| spec.selector.as_ref()));
         let disruptions_allowed = budget.status.as_ref().map_or(0, |status| status.disruptions_allowed);
@@ -112,8 +112,8 @@ impl DisruptionBudgets {
         }
     }
 
-    fn selecting<'a>(&'a self, pod: &Pod) -> impl Iterator<Item = (&'a PodName, &'a Budget)> + use<'a> {
-        let first = PodName { name: String::new(), ..pod.full_name() };
+    fn selecting<'a>(&'a self, pod: &Pod) -> impl Iterator<Item = (&'a NamespacedName, &'a Budget)> + use<'a> {
+        let first = NamespacedName { name: String::new(), ..pod.full_name() };
         let labels = pod.metadata.labels.clone().unwrap_or_default();
         let in_namespace = self.0.range(first.clone()..).take_while(move |(name, _)| name.namespace == first.namespace);
         in_namespace.filter(move |(_, budget)| budget.selector.matches(&labels))

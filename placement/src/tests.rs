@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, from_value, json};
 
@@ -85,7 +85,7 @@ fn an_assumed_volume_binding_is_undone_when_its_dry_run_ends() {
     let class = json!({"metadata": {"name": "s"}, "provisioner": "x", "volumeBindingMode": "WaitForFirstConsumer"});
     placer.set_class("s", Some(typed(class)));
     let claim = json!({"metadata": {"name": "c", "namespace": "n"}, "spec": {"storageClassName": "s"}});
-    placer.set_claim(&PodName { namespace: "n".into(), name: "c".into() }, Some(typed(claim)));
+    placer.set_claim(&NamespacedName { namespace: "n".into(), name: "c".into() }, Some(typed(claim)));
     let pod = pod(json!({"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]}));
 
     let mut dry_run = DryRun::new(&mut placer);

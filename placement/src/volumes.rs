@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVo
 use k8s_openapi::api::storage::v1::StorageClass;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use mesolet_pod::selector::{NodeAffinity, Selector};
-use mesolet_pod::{PodName, Quantity};
+use mesolet_pod::{NamespacedName, Quantity};
 
 use crate::index::Counter;
 use crate::node::{Node, REGION, ZONE};
@@ -34,7 +34,7 @@ pub enum VolumeBinding {
 /// The API server's storage objects, with the bindings that have been assumed.
 #[derive(Default)]
 pub struct StorageObjects {
-    pub claims: BTreeMap<PodName, PersistentVolumeClaim>,
+    pub claims: BTreeMap<NamespacedName, PersistentVolumeClaim>,
     pub volumes: BTreeMap<String, PersistentVolume>,
     pub classes: BTreeMap<String, StorageClass>,
     /// How many pods use each claim.
@@ -44,7 +44,7 @@ pub struct StorageObjects {
 /// One pod's claims.
 #[derive(Default)]
 pub(crate) struct PodVolumes<'a> {
-    bound: Vec<(&'a PodName, VolumeInfo<'a>)>,
+    bound: Vec<(&'a NamespacedName, VolumeInfo<'a>)>,
     /// The smallest request first.
     unbound: Vec<UnboundClaim<'a>>,
 }
@@ -56,7 +56,7 @@ struct VolumeInfo<'a> {
 
 /// A claim that waits for its first consumer.
 struct UnboundClaim<'a> {
-    name: &'a PodName,
+    name: &'a NamespacedName,
     claim: &'a PersistentVolumeClaim,
     class: &'a StorageClass,
     /// The available volumes that match it, the smallest first.
@@ -73,7 +73,7 @@ impl StorageObjects {
             }
             VolumeBinding::Claim(claim) => {
                 let ObjectMeta { namespace, name, .. } = claim.metadata.clone();
-                let name = PodName { namespace: namespace.unwrap_or_default(), name: name.unwrap_or_default() };
+                let name = NamespacedName { namespace: namespace.unwrap_or_default(), name: name.unwrap_or_default() };
                 Some(VolumeBinding::Claim(self.claims.insert(name, *claim)?.into()))
             }
         }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_pod::manifest::{self, Diagnostic, File, Origin, Workload};
 use mesolet_pod::support::review;
-use mesolet_pod::{PodBundle, PodExt, PodName, Problems, stable_uid, validate};
+use mesolet_pod::{NamespacedName, PodBundle, PodExt, Problems, stable_uid, validate};
 use serde::{Deserialize, Serialize};
 
 use crate::{OpenError, Source};
@@ -54,7 +54,7 @@ pub(crate) struct Catalog {
     scope: ManifestScope,
     entries: BTreeMap<String, Entry>,
     /// The manifest that each pod comes from. That manifest keeps the name if another one uses it too.
-    owners: BTreeMap<PodName, String>,
+    owners: BTreeMap<NamespacedName, String>,
     /// Why the latest versions of manifests were rejected.
     rejections: Vec<String>,
 }
@@ -140,7 +140,7 @@ impl Catalog {
         manifests.workloads.sort_by_cached_key(|workload| !self.owns_name(workload));
         let (mut pods, mut errors, mut warnings) = (Vec::new(), Vec::new(), manifests.warnings);
         let mut refused = Vec::new();
-        let mut named: BTreeMap<PodName, Origin> = BTreeMap::new();
+        let mut named: BTreeMap<NamespacedName, Origin> = BTreeMap::new();
         for mut workload in manifests.workloads {
             let (name, origin) = (workload.pod.full_name(), workload.origin.clone());
             warnings.extend(workload.notes.drain(..).chain(workload.warnings.drain(..)));
@@ -181,9 +181,9 @@ impl Catalog {
     }
 
     /// The name that a pod of a manifest runs under.
-    fn running_name(&self, pod: PodName) -> PodName {
+    fn running_name(&self, pod: NamespacedName) -> NamespacedName {
         let ManifestScope::Node(node) = &self.scope else { return pod };
-        PodName { name: format!("{}-{node}", pod.name), ..pod }
+        NamespacedName { name: format!("{}-{node}", pod.name), ..pod }
     }
 
     fn bundle(&self, mut workload: Workload) -> Result<PodBundle, Problems> {
@@ -210,7 +210,7 @@ struct StoredManifests {
     /// In hexadecimal, since a manifest need not be UTF-8.
     manifests: BTreeMap<String, String>,
     /// `Catalog::owners`, under the name that the stored format has for it.
-    holders: Vec<(PodName, String)>,
+    holders: Vec<(NamespacedName, String)>,
 }
 
 /// A catalog on disk, so that no pod is stopped by a restart while its source is broken or unreachable.

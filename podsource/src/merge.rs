@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mesolet_config::Source;
-use mesolet_pod::{PodBundle, PodExt, PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid};
 
 use crate::{Removal, Update};
 
@@ -22,7 +22,7 @@ pub enum PodChange {
     "pod {name} comes from both the {holder} source and the {claimant} source; the one from {holder} runs, so rename or remove the other"
 )]
 pub struct NameConflict {
-    pub name: PodName,
+    pub name: NamespacedName,
     pub uid: PodUid,
     pub holder: Source,
     pub claimant: Source,
@@ -36,7 +36,7 @@ pub struct SourceMerger {
     accepted: BTreeMap<PodUid, (Source, PodBundle)>,
     conflicting: BTreeMap<(Source, PodUid), PodBundle>,
     /// Names that, before a restart, belonged to sources that have not yet sent a snapshot.
-    reserved: BTreeMap<PodName, Source>,
+    reserved: BTreeMap<NamespacedName, Source>,
 }
 
 impl SourceMerger {
@@ -46,7 +46,7 @@ impl SourceMerger {
     }
 
     /// Reserves a running pod's name until its source has sent a snapshot, in case another source reports first.
-    pub fn reserve(&mut self, name: PodName, holder: Source) {
+    pub fn reserve(&mut self, name: NamespacedName, holder: Source) {
         if self.not_ready.contains(&holder) {
             self.reserved.insert(name, holder);
         }

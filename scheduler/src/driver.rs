@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
-use mesolet_contract::{ExecutorSpec, KubeletSettings, Program};
+use mesolet_contract::{EncodedKubeletConfig, ExecutorSpec, Program};
 use mesolet_proto::client::{self, ClientEvent, MasterClient, MasterEvents, SchedulerClient};
 use mesolet_proto::resources::{CPUS, DISK, MEM};
 use mesolet_proto::v1::framework_info::{Capability, capability};
@@ -99,8 +99,8 @@ impl Driver {
         }
         // A placeholder: the executor's URL depends on the master's address, and is set on subscribing, before any offer.
         let program = Program::Installed(String::new());
-        let executor = ExecutorSpec { program, args: framework.nodes.executor_args(), shutdown_grace };
-        let settings = KubeletSettings::encode(options.generation, &framework.nodes.kubelet);
+        let executor = ExecutorSpec { program, args: framework.node_config.executor_args(), shutdown_grace };
+        let settings = EncodedKubeletConfig::encode(options.generation, &framework.node_config.kubelet);
         let launch_config = LaunchConfig { executor, settings, output_to_sandbox: options.output_to_sandbox, rollout };
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
         let core = Core::new(framework.policy, launch_config, options.id, options.list_agents_interval, high ^ low);

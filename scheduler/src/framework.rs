@@ -18,7 +18,7 @@ pub struct Framework {
     pub use_gpu_agents: bool,
     pub executor_source: ExecutorSource,
     /// The settings of every executor and its kubelet.
-    pub nodes: NodeConfig,
+    pub node_config: NodeConfig,
     /// `None` for a framework whose executors do not outlive it.
     pub rollout: Option<RolloutPolicy>,
 }

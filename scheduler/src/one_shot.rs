@@ -28,7 +28,7 @@ pub enum Event {
     /// A status update of a live task.
     StatusUpdate(PodUid, Box<StatusUpdate>),
     /// A task ended before its pod began, and the pod will be placed again.
-    FalseStart {
+    LaunchFailed {
         pod: PodUid,
         message: String,
         /// The cause is no race, so the same launch would fail again.
@@ -114,7 +114,7 @@ fn to_event(notice: Notice, uses_tls: bool) -> Option<Event> {
         }
         Notice::StatusUpdate(task, status) => Event::StatusUpdate(task.uid().clone(), status),
         Notice::LaunchFailed { task, message, executor_at_fault, executor_died } => {
-            Event::FalseStart { pod: task.uid().clone(), message, executor_at_fault, executor_died }
+            Event::LaunchFailed { pod: task.uid().clone(), message, executor_at_fault, executor_died }
         }
         Notice::Ended(uid, termination) => {
             let Termination { state, message, summary, .. } = *termination;

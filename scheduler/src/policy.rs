@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use mesolet_contract::{DefaultRequests, ExecutorSpec, KubeletSettings, NodeConfig, Secrets};
+use mesolet_contract::{DefaultRequests, EncodedKubeletConfig, ExecutorSpec, NodeConfig, Secrets};
 use mesolet_placement::Scoring;
 use mesolet_pod::{Mebibytes, Millicpus};
 
@@ -43,7 +43,7 @@ pub struct RolloutPolicy {
 pub(crate) struct LaunchConfig {
     pub(crate) executor: ExecutorSpec,
     /// Their generation is higher than that of any earlier scheduler of the framework.
-    pub(crate) settings: KubeletSettings,
+    pub(crate) settings: EncodedKubeletConfig,
     pub(crate) output_to_sandbox: bool,
     pub(crate) rollout: Option<RolloutPolicy>,
 }

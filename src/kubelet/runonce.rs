@@ -5,7 +5,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use mesolet_daemon::duration;
-use mesolet_kubelet::{Node, NodeBuilder, PodReport, RunningNode, Stage};
+use mesolet_kubelet::{LocalNode, NodeBuilder, PodReport, RunningNode, Stage};
 use mesolet_pod::{PodExt, printable};
 use mesolet_podsource::{PodChange, SourceMerger, Update};
 
@@ -16,7 +16,7 @@ use crate::shutdown;
 /// The reasons for waiting that every container has at first.
 const STARTING: [&str; 2] = ["ContainerCreating", "PodInitializing"];
 
-pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyhow::Result<ExitCode> {
+pub(super) async fn run(options: &Options, node: LocalNode, sources: Sources) -> anyhow::Result<ExitCode> {
     let stop = shutdown::on_signals()?;
     let (kubelet, _senders) = kubelet_parts(options, node, &sources).await?;
     let RunningNode { kubelet, updates, .. } = &NodeBuilder { kubelet, server: None, network: None }.start().await?;
@@ -86,7 +86,7 @@ fn outcome(report: &PodReport) -> Option<(bool, String)> {
     let none_waits = containers().all(|it| it.state.as_ref().is_some_and(|state| state.waiting.is_none()));
     match phase {
         // A finished pod's volumes and ports would otherwise stay behind.
-        _ if report.stage > Stage::Running && report.stage < Stage::Reclaimed => None,
+        _ if report.stage > Stage::Running && report.stage < Stage::Released => None,
         Some("Succeeded") => Some((true, "Succeeded".to_owned())),
         Some("Failed") => Some((false, joined(&[phase, reason, status.message.as_deref(), problem]))),
         _ if problem.is_some() => Some((false, joined(&[phase, problem]))),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::LocalBoxFuture;
-use mesolet_kubelet::{Node, ServerParts, ServerTls};
+use mesolet_kubelet::{LocalNode, ServerParts, ServerTls};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
@@ -44,7 +44,7 @@ type Contents = [Option<Vec<u8>>; 3];
 type Reload<'a> = LocalBoxFuture<'a, Infallible>;
 
 impl Options {
-    pub(super) async fn bind(&self, node: Node, in_cluster: bool) -> Result<Option<(ServerParts, Reload<'_>)>> {
+    pub(super) async fn bind(&self, node: LocalNode, in_cluster: bool) -> Result<Option<(ServerParts, Reload<'_>)>> {
         if !self.enable_server || !in_cluster && self.client_ca_file.is_none() {
             return Ok(None);
         }
@@ -84,7 +84,7 @@ impl Options {
     }
 }
 
-fn tls(node: &Node, [chain, key, client_ca]: &Contents) -> Result<ServerTls> {
+fn tls(node: &LocalNode, [chain, key, client_ca]: &Contents) -> Result<ServerTls> {
     match chain.as_ref().zip(key.as_ref()) {
         Some((chain, key)) => ServerTls::new(chain, key, client_ca.as_deref()),
         None => ServerTls::self_signed(node, client_ca.as_deref()),

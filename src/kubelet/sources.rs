@@ -8,7 +8,7 @@ use anyhow::Context;
 use futures::future::join_all;
 use mesolet_daemon::{duration, tls};
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
-use mesolet_kubelet::Node;
+use mesolet_kubelet::LocalNode;
 use mesolet_podsource::{
     ApiServerSource, EtcdSource, FileSource, Header, ManifestScope, PushSource, Source, SourceContents, Update,
     UrlSource,
@@ -88,7 +88,7 @@ impl Options {
         no_file && self.manifest_url.is_none() && self.etcd_servers.is_empty() && self.push_listen.is_none()
     }
 
-    pub(super) async fn open(&self, node: &Node) -> anyhow::Result<Sources> {
+    pub(super) async fn open(&self, node: &LocalNode) -> anyhow::Result<Sources> {
         let (scope, store_dir) = (|| ManifestScope::Node(node.name.clone()), node.root_dir().join("sources"));
         let (mut opened, mut api_server) = (Vec::new(), None);
         if let Some(path) = &self.config {

@@ -1,6 +1,6 @@
 //! What passes between a run and the terminal: requests to stop one way, and output and progress the other.
 
-use mesolet_pod::{Bytes, PodName};
+use mesolet_pod::{Bytes, NamespacedName};
 
 /// How the user has asked the run to stop, from the gentlest to the harshest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,11 +20,11 @@ pub(super) enum StopMode {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum RunEvent {
     /// A line with its newline, or a part of one.
-    Output { pod: PodName, container: String, bytes: Vec<u8> },
+    Output { pod: NamespacedName, container: String, bytes: Vec<u8> },
     /// A progress line, about one pod or the whole run.
-    Step { pod: Option<PodName>, step: Step, text: String },
+    Step { pod: Option<NamespacedName>, step: Step, text: String },
     /// The progress of an image pull. It is shown until the image's [`Step::Pulled`], or the pod's end.
-    Pull { pod: PodName, image: String, done: Bytes, total: Bytes },
+    Pull { pod: NamespacedName, image: String, done: Bytes, total: Bytes },
 }
 
 /// The kind of a progress line. `Exit` is a container's, whose output is then complete, and `End` a pod's. `Error` says

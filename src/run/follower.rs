@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use mesolet_contract::output::{Entry, PIECE, Reader};
 use mesolet_contract::{StatusUpdate, sandbox_path};
 use mesolet_daemon::Backoff;
-use mesolet_pod::PodName;
+use mesolet_pod::NamespacedName;
 use mesolet_proto::client::{self, AgentClient};
 use mesolet_scheduler::one_shot::LaunchedTask;
 use tokio::sync::{mpsc, watch};
@@ -45,13 +45,13 @@ pub(super) struct TaskEnd {
 }
 
 pub(super) struct Follower {
-    pub(super) pod: PodName,
+    pub(super) pod: NamespacedName,
     pub(super) framework: String,
     pub(super) launch: Box<LaunchedTask>,
     pub(super) agent: AgentClient,
     pub(super) events: mpsc::Sender<RunEvent>,
     /// Takes the errors that end the run.
-    pub(super) fatal_errors: mpsc::Sender<(PodName, String)>,
+    pub(super) fatal_errors: mpsc::Sender<(NamespacedName, String)>,
     pub(super) steps: StepTracker,
     pub(super) updates: watch::Receiver<TaskUpdate>,
 }

@@ -68,13 +68,12 @@ pub(super) fn of_pod(status: &StatusUpdate, first_failed: Option<&str>) -> PodOu
 
 #[cfg(test)]
 pub(super) mod tests {
-    use mesolet_contract::Role;
+    use mesolet_contract::ContainerRole;
 
     use super::*;
 
     pub(in crate::run) fn container(name: &str, restarts: u32, state: ContainerState) -> ContainerSummary {
-        let text =
-            serde_json::json!({"name": name, "role": Role::Main, "restarts": restarts, "ready": false, "state": state});
+        let text = serde_json::json!({"name": name, "role": ContainerRole::Main, "restarts": restarts, "ready": false, "state": state});
         serde_json::from_value(text).unwrap()
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use mesolet_contract::StatusUpdate;
-use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, RestartPolicy};
+use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid, RestartPolicy};
 use mesolet_proto::client::{self, AgentClient};
 use mesolet_proto::detect::Endpoint;
 use mesolet_proto::v1::TaskState;
@@ -28,7 +28,7 @@ const CLEANUP_TIMEOUT: Duration = Duration::from_secs(30);
 const MASTER_TIMEOUT: Duration = Duration::from_secs(10);
 /// For the final `TEARDOWN` call, and for each of the last lines.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
-const MAX_FALSE_STARTS: u32 = 3;
+const MAX_FAILED_LAUNCHES: u32 = 3;
 /// The limit on lines queued for a slow reader. Only `Wait` lines can come without bound, so only they are dropped.
 const MAX_UNSENT: usize = 256;
 
@@ -38,13 +38,13 @@ struct Pod {
     /// Set while the pod has a task.
     follower: Option<watch::Sender<TaskUpdate>>,
     pending: Option<Explanation>,
-    false_starts: u32,
+    failed_launches: u32,
     /// The container that failed first, and the sequence number of that failure in the run.
     first_failed: Option<(String, u64)>,
 }
 
 impl Pod {
-    fn name(&self) -> PodName {
+    fn name(&self) -> NamespacedName {
         self.bundle.pod().full_name()
     }
 }
@@ -56,7 +56,7 @@ struct Session {
     pods: BTreeMap<PodUid, Pod>,
     followers: JoinSet<()>,
     events: mpsc::Sender<RunEvent>,
-    fatal_errors: mpsc::Sender<(PodName, String)>,
+    fatal_errors: mpsc::Sender<(NamespacedName, String)>,
     unsent: VecDeque<RunEvent>,
     failures_seen: u64,
     /// The sequence number and exit code of the run's earliest failure.
@@ -109,7 +109,7 @@ pub(super) async fn run(
     };
     for bundle in pods {
         session.scheduler.add_pod(bundle.clone());
-        let pod = Pod { bundle, follower: None, pending: None, false_starts: 0, first_failed: None };
+        let pod = Pod { bundle, follower: None, pending: None, failed_launches: 0, first_failed: None };
         session.pods.insert(pod.bundle.uid().clone(), pod);
     }
     let mut mode = StopMode::None;
@@ -141,7 +141,7 @@ pub(super) async fn run(
 }
 
 impl Session {
-    fn queue_step(&mut self, pod: Option<PodName>, step: Step, text: String) {
+    fn queue_step(&mut self, pod: Option<NamespacedName>, step: Step, text: String) {
         if step != Step::Wait || self.unsent.len() < MAX_UNSENT {
             self.unsent.push_back(RunEvent::Step { pod, step, text });
         }
@@ -187,10 +187,10 @@ impl Session {
             }
             Event::Launched(launch) => self.start_follower(launch),
             Event::StatusUpdate(uid, progress) => self.handle_progress(&uid, *progress),
-            Event::FalseStart { pod, message, executor_at_fault, executor_died } => {
+            Event::LaunchFailed { pod, message, executor_at_fault, executor_died } => {
                 let Some(pod) = self.pods.get_mut(&pod) else { return };
-                pod.false_starts += 1;
-                let (name, fatal) = (pod.name(), executor_at_fault || pod.false_starts == MAX_FALSE_STARTS);
+                pod.failed_launches += 1;
+                let (name, fatal) = (pod.name(), executor_at_fault || pod.failed_launches == MAX_FAILED_LAUNCHES);
                 let last_step =
                     (!fatal).then(|| (Step::Wait, format!("its task did not start, and is launched again: {message}")));
                 if let Some(follower) = pod.follower.take() {
@@ -330,7 +330,7 @@ impl Session {
     }
 
     /// Ends the run with an error. The other pods are stopped too, since they may be waiting for this one.
-    fn give_up(&mut self, pod: Option<PodName>, cause: String) {
+    fn give_up(&mut self, pod: Option<NamespacedName>, cause: String) {
         if self.cut_short.is_none() {
             self.cut_short = Some(RunOutcome::NotRun);
             self.queue_step(pod, Step::Error, cause);

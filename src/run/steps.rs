@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mesolet_contract::{ContainerState, ContainerSummary, Role, StatusUpdate};
+use mesolet_contract::{ContainerRole, ContainerState, ContainerSummary, StatusUpdate};
 use mesolet_proto::v1::TaskState;
 
 use super::event::Step;
@@ -101,7 +101,7 @@ impl StepTracker {
                     steps.extend(self.state_step(container));
                 }
                 break;
-            } else if container.role == Role::Init {
+            } else if container.role == ContainerRole::Init {
                 steps.extend(self.state_step(container));
             }
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufWriter, IsTerminal, Write};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use mesolet_pod::{PodBundle, PodExt, PodName, printable};
+use mesolet_pod::{NamespacedName, PodBundle, PodExt, printable};
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::watch;
 
@@ -20,12 +20,12 @@ pub(super) struct Terminal {
     lines: Lines<BufWriter<io::Stdout>>,
     /// Draws nothing unless stderr is a terminal.
     bars: MultiProgress,
-    pulls: BTreeMap<(PodName, String), ProgressBar>,
+    pulls: BTreeMap<(NamespacedName, String), ProgressBar>,
     /// Both streams go to one screen, where a step must not begin in the middle of a line of output.
     shares_screen: bool,
 }
 
-fn short_name(pod: &PodName) -> String {
+fn short_name(pod: &NamespacedName) -> String {
     if pod.namespace == "default" { pod.name.clone() } else { pod.to_string() }
 }
 
@@ -68,7 +68,7 @@ impl Terminal {
         written
     }
 
-    fn source(&self, pod: &PodName, container: &str) -> String {
+    fn source(&self, pod: &NamespacedName, container: &str) -> String {
         if self.several_pods { format!("{}/{container}", short_name(pod)) } else { container.to_owned() }
     }
 
@@ -99,7 +99,7 @@ impl Terminal {
                 bar.set_position(done.0);
             }
             RunEvent::Step { pod, step, text } => {
-                let is_over = |(owner, pulled): &(PodName, String)| match &step {
+                let is_over = |(owner, pulled): &(NamespacedName, String)| match &step {
                     Step::Pulled { image } => Some(owner) == pod.as_ref() && image == pulled,
                     Step::End { .. } => Some(owner) == pod.as_ref(),
                     other => *other == Step::Error,

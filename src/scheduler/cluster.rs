@@ -57,7 +57,7 @@ impl Options {
             server.starts_with("https://"),
             "nodes log in with certificates, so they need an https:// address, not {server:?}; see --advertise-api-server"
         );
-        framework.nodes.executor.api_server = Some(server.trim_end_matches('/').to_owned());
+        framework.node_config.executor.api_server = Some(server.trim_end_matches('/').to_owned());
         let server_authorities = CertificateOptions::authorities(&config);
         let client_authorities = match &self.kubelet_client_ca_file {
             Some(file) => {

@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Container, Pod, Probe};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use mesolet_contract::{ContainerState, ContainerSummary, Phase, Redactor, Role, StatusSummary, StatusUpdate};
+use mesolet_contract::{ContainerRole, ContainerState, ContainerSummary, Phase, Redactor, StatusSummary, StatusUpdate};
 use mesolet_pod::{PodExt, RestartPolicy};
 
 use super::{task, with_detail};
@@ -127,9 +127,9 @@ impl<'a> PodObservation<'a> {
         };
         let killed_by = KILLING_PROBES.into_iter().find(|kind| was_killed_by(*kind));
         let pod_failed = self.summary.phase == Phase::Failed;
-        let may_end = container.role == Role::Init || self.pod.restart_policy() != RestartPolicy::Always;
+        let may_end = container.role == ContainerRole::Init || self.pod.restart_policy() != RestartPolicy::Always;
         let (code, reason, detail) = match &container.state {
-            ContainerState::Exited { .. } if pod_failed && container.role == Role::Sidecar => return None,
+            ContainerState::Exited { .. } if pod_failed && container.role == ContainerRole::Sidecar => return None,
             ContainerState::Exited { code: 0, .. } if container.restarts == 0 || pod_failed || may_end => return None,
             ContainerState::Exited { code, reason, message } => (*code, reason.as_str(), message.as_str()),
             ContainerState::Waiting { reason, .. } if reason == "CrashLoopBackOff" => (last?.code, &*last?.reason, ""),
@@ -193,7 +193,8 @@ impl<'a> PodObservation<'a> {
         let setup_reasons = ["FailedMount", "FailedCreatePodSandBox", "FailedCreatePodContainer"];
         let setup_failure =
             self.recent_event(None, |it| setup_reasons.contains(&it.reason.as_str())).filter(|_| !any_started);
-        let initializing = containers.iter().find(|it| it.role == Role::Init && it.state == ContainerState::Running);
+        let initializing =
+            containers.iter().find(|it| it.role == ContainerRole::Init && it.state == ContainerState::Running);
         let gated = self.pod.pod_spec().readiness_gates.as_ref().is_some_and(|gates| !gates.is_empty());
         match (setup_failure, initializing) {
             (Some(event), _) if event.reason == "FailedMount" => {
@@ -214,7 +215,7 @@ impl<'a> PodObservation<'a> {
                 let detail = self.summary.message.as_deref().unwrap_or_default();
                 Diagnosis::new(Starting, "starting", with_detail(what, detail))
             }
-            _ if gated && containers.iter().all(|it| it.ready || it.role == Role::Init) => {
+            _ if gated && containers.iter().all(|it| it.ready || it.role == ContainerRole::Init) => {
                 Diagnosis::new(Unready, "readiness-gate", "its containers are ready, but a readiness gate is not")
                     .fix("Look at the controller that sets the conditions in its readinessGates.")
             }
@@ -223,7 +224,8 @@ impl<'a> PodObservation<'a> {
     }
 
     fn unready_by_probe(&self, container: &ContainerSummary) -> Option<Diagnosis> {
-        let is_unready = container.state == ContainerState::Running && !container.ready && container.role != Role::Init;
+        let is_unready =
+            container.state == ContainerState::Running && !container.ready && container.role != ContainerRole::Init;
         let spec = self.spec(container).filter(|_| is_unready)?;
         let mut kinds = [ProbeKind::Readiness, ProbeKind::Startup].into_iter().filter(|kind| kind.of(spec).is_some());
         let (kind, verb) = match self.events {

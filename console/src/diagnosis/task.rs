@@ -2,13 +2,13 @@
 
 use mesolet_proto::is_fetch_failure;
 use mesolet_proto::v1::TaskState;
-use mesolet_scheduler::inspect::FalseStarts;
+use mesolet_scheduler::inspect::FailedLaunches;
 
 use super::with_detail;
 use crate::report::Diagnosis;
 use crate::report::PodHealth::{Failed, Failing, Running, Starting, Stopping, Succeeded, Unreachable, Unready};
 
-pub(crate) fn false_starts(FalseStarts { node, message, count }: &FalseStarts) -> Diagnosis {
+pub(crate) fn failed_launches(FailedLaunches { node, message, count }: &FailedLaunches) -> Diagnosis {
     let tries = if *count > 1 { format!(" ({count} tries)") } else { String::new() };
     let install = "Or install mesolet on every agent, and give the scheduler --executor-path.";
     let failing = |cause, what: &str| Diagnosis::new(Failing, cause, with_detail(format!("{what}{tries}"), message));

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use mesolet_pod::PodName;
+use mesolet_pod::NamespacedName;
 use mesolet_scheduler::ConsoleAddress;
 use mesolet_scheduler::inspect::{Inspector, Unavailable};
 use tokio::sync::Mutex;
@@ -94,7 +94,7 @@ impl Reporter {
     }
 
     /// `None` if the scheduler has no pod of that name, and remembers none.
-    pub(crate) async fn why(self: &Arc<Self>, name: PodName) -> Result<Option<WhyReport>, ReportError> {
+    pub(crate) async fn why(self: &Arc<Self>, name: NamespacedName) -> Result<Option<WhyReport>, ReportError> {
         let (cluster, leader) = (self.cluster().await?, self.scheduler.leader()?);
         let named = cluster.pods.iter().filter(|pod| pod.name == name);
         let pod = match named.max_by_key(|pod| (pod.diagnosis.state != PodHealth::Stopping, pod.since)) {

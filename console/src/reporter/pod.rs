@@ -46,7 +46,7 @@ pub(super) fn report(snapshot: PodSnapshot, demand: Amount, context: &ReportCont
             let executor = Some(task.executor).filter(|id| !id.is_empty());
             Some(TaskReport { id, state, node, agent: task.agent, executor, ip: status.as_ref().and_then(|it| it.ip) })
         }
-        PodStage::Finished { task, agent, .. } => {
+        PodStage::TaskEnded { task, agent, .. } => {
             Some(TaskReport { id: task.to_string(), state: None, node, agent, executor: None, ip: None })
         }
         _ => None,
@@ -76,13 +76,13 @@ fn latest_status(snapshot: &PodSnapshot) -> Option<StatusUpdate> {
 
 fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&StatusUpdate>, context: &ReportContext) -> Diagnosis {
     let history = snapshot.history.as_deref();
-    let false_starts = history.and_then(|it| it.false_starts.as_ref()).map(task::false_starts);
+    let failed_launches = history.and_then(|it| it.failed_launches.as_ref()).map(task::failed_launches);
     let from_containers = || {
         let mut observed = PodObservation::new(context.now, snapshot.pod.as_ref()?, node, status?)?;
         observed.last_exit = history.and_then(|it| it.last_exit).or(observed.last_exit);
         observed.has_api_server = context.has_api_server;
         observed.has_logs =
-            matches!(snapshot.stage, PodStage::Launched(_) | PodStage::Finished { has_executor: true, .. });
+            matches!(snapshot.stage, PodStage::Launched(_) | PodStage::TaskEnded { has_executor: true, .. });
         Some(observed.diagnose())
     };
     let ended = |message: &str| {
@@ -96,8 +96,8 @@ fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&StatusUpdate>, c
         }
     };
     match &snapshot.stage {
-        // A false start clears the per-agent reasons, so any that are present are newer than it.
-        PodStage::Pending(explanation) => false_starts
+        // A failed launch clears the per-agent reasons, so any that are present are newer than it.
+        PodStage::Pending(explanation) => failed_launches
             .filter(|_| explanation.as_ref().is_none_or(|it| it.reasons.is_empty()))
             .unwrap_or_else(|| pending::diagnose(explanation.as_ref(), context.offers)),
         PodStage::Launched(it) if it.unreachable || context.agent_state == Some(AgentState::Disconnected) => {
@@ -105,14 +105,14 @@ fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&StatusUpdate>, c
         }
         PodStage::Launched(it) if it.killing || it.state == TaskState::TaskKilling => task::stopping(),
         PodStage::Launched(it) => from_containers()
-            .or(false_starts)
+            .or(failed_launches)
             .unwrap_or_else(|| task::without_summary(node, it.state, status.and_then(|it| it.healthy))),
         PodStage::Restarting(message) => {
             let last = ended(message);
             Diagnosis { state: PodHealth::Failing, message: format!("{}; it will be run again", last.message), ..last }
         }
         PodStage::Succeeded => task::ended(Some(TaskState::TaskFinished), ""),
-        PodStage::Ended(message) => ended(message),
-        PodStage::Finished { .. } => ended(""),
+        PodStage::Terminated(message) => ended(message),
+        PodStage::TaskEnded { .. } => ended(""),
     }
 }

@@ -10,7 +10,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router, middleware};
-use mesolet_pod::PodName;
+use mesolet_pod::NamespacedName;
 use mesolet_scheduler::inspect::{ActivitySeries, Unavailable};
 use serde::{Deserialize, Serialize};
 
@@ -169,6 +169,6 @@ fn with_overview(cluster: &ClusterReport, page: Result<impl Serialize, UnknownCo
     Ok(Json(SearchResponse { overview: &cluster.overview, activity: &cluster.activity, page }).into_response())
 }
 
-async fn why(State(state): Shared, Path(name): Path<PodName>) -> Result<Json<WhyReport>, HttpError> {
+async fn why(State(state): Shared, Path(name): Path<NamespacedName>) -> Result<Json<WhyReport>, HttpError> {
     state.reporter.why(name).await?.map(Json).ok_or_else(|| not_found("the scheduler knows no such pod"))
 }

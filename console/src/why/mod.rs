@@ -9,7 +9,7 @@ use kube::api::{ListParams, LogParams};
 use kube::{Api, Client};
 use mesolet_contract::Redactor;
 use mesolet_kubeapi::{explain, status_code};
-use mesolet_pod::{PodExt, PodName, PodUid, printable};
+use mesolet_pod::{NamespacedName, PodExt, PodUid, printable};
 use mesolet_scheduler::inspect::EntrySource;
 
 use crate::client::{ClientError, ConsoleClient};
@@ -25,13 +25,17 @@ type Events = Option<Vec<TimelineEntry>>;
 #[derive(Debug, thiserror::Error)]
 #[error("there is no pod {}", printable(&format!("{name}{remarks}")))]
 pub struct NoSuchPod {
-    name: PodName,
+    name: NamespacedName,
     /// Similar names, and sources that could not be read. Each remark begins with a semicolon.
     remarks: String,
 }
 
 /// `scheduler` is an error if no scheduler was found. That error is returned only if the API server lacks the pod too.
-pub async fn ask<E>(name: &PodName, scheduler: Result<ConsoleClient, E>, api: Option<Client>) -> Result<WhyReport, E>
+pub async fn ask<E>(
+    name: &NamespacedName,
+    scheduler: Result<ConsoleClient, E>,
+    api: Option<Client>,
+) -> Result<WhyReport, E>
 where
     E: Display + From<ClientError> + From<NoSuchPod>,
 {
@@ -101,7 +105,7 @@ async fn or_note<T>(notes: &mut Vec<String>, what: &str, call: impl Future<Outpu
     None
 }
 
-async fn no_such_pod(name: &PodName, scheduler: &ConsoleClient, notes: Vec<String>) -> NoSuchPod {
+async fn no_such_pod(name: &NamespacedName, scheduler: &ConsoleClient, notes: Vec<String>) -> NoSuchPod {
     let found = scheduler.search(&name.name, MAX_SUGGESTIONS * 10).await.unwrap_or_default();
     let similar = found.iter().filter(|pod| pod.name.name.contains(&name.name)).take(MAX_SUGGESTIONS);
     let similar = Vec::from_iter(similar.map(|pod| pod.name.to_string())).join(", ");
@@ -110,7 +114,7 @@ async fn no_such_pod(name: &PodName, scheduler: &ConsoleClient, notes: Vec<Strin
 }
 
 /// The report on a pod that the scheduler does not have. `scheduler_name` is `None` if no scheduler answered.
-fn report_from_spec(name: &PodName, uid: Option<PodUid>, pod: &Pod, scheduler_name: Option<&str>) -> PodReport {
+fn report_from_spec(name: &NamespacedName, uid: Option<PodUid>, pod: &Pod, scheduler_name: Option<&str>) -> PodReport {
     let spec = pod.pod_spec();
     let pending = |cause, message: String| Diagnosis::new(PodHealth::Pending, cause, message);
     let gates = Vec::from_iter(spec.scheduling_gates.iter().flatten().map(|gate| gate.name.as_str())).join(", ");

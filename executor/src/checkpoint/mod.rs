@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::identity::IssuedCertificates;
-use mesolet_contract::{Envelope, KubeletSettings, OfferedPorts, Secrets};
+use mesolet_contract::{EncodedKubeletConfig, Envelope, OfferedPorts, Secrets};
 use mesolet_pod::{PodBundle, PodUid};
 use mesolet_proto::v1::TaskId;
 use mesolet_runtime::RuntimeKind;
@@ -167,7 +167,7 @@ pub(crate) struct NodeInfo {
 pub(crate) struct NodeState {
     #[serde(rename = "placement")]
     pub(crate) node_info: Option<NodeInfo>,
-    pub(crate) settings: Option<KubeletSettings>,
+    pub(crate) settings: Option<EncodedKubeletConfig>,
     /// Since boot.
     pub(crate) disconnected_since: Option<Duration>,
 }
@@ -215,8 +215,8 @@ pub(crate) struct PendingUpgrade {
     pub(crate) args: Vec<String>,
     #[serde(rename = "patience_seconds")]
     pub(crate) timeout_seconds: u64,
-    pub(crate) settings: KubeletSettings,
+    pub(crate) settings: EncodedKubeletConfig,
     /// The settings to roll back to. They carry the new generation, so that no later task applies the failed settings
     /// again.
-    pub(crate) former_settings: KubeletSettings,
+    pub(crate) former_settings: EncodedKubeletConfig,
 }

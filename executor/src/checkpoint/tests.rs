@@ -90,7 +90,7 @@ fn with_no_good_copy_only_that_task_is_lost_and_the_next_child_knows_it_too() {
         for _ in 0..2 {
             let Recovered { node, tasks, unrecoverable, .. } = Checkpoint::open(root.path()).unwrap().1;
             assert_eq!((Vec::from_iter(tasks.into_keys()), unrecoverable), (vec![ID.into()], vec![other.into()]));
-            assert_eq!(node.settings, Some(KubeletSettings::default()), "as the pod brought them");
+            assert_eq!(node.settings, Some(EncodedKubeletConfig::default()), "as the pod brought them");
         }
     }
 }

@@ -12,7 +12,7 @@ use mesolet_config::{KubeletConfig, RuntimeOptions};
 use mesolet_contract::identity::NodeNames;
 use mesolet_daemon::Backoff;
 use mesolet_kubelet::{
-    KubeletNotice, KubeletParts, MachineInfo, Node, NodeBuilder, NodePolicy, PodReport, PodReports, RunningNode,
+    KubeletNotice, KubeletParts, LocalNode, MachineInfo, NodeBuilder, NodePolicy, PodReport, PodReports, RunningNode,
     ServerParts, sweep,
 };
 use mesolet_podsource::{Source, Update};
@@ -61,7 +61,7 @@ pub(super) enum StartError {
 
 /// What the kubelet is started from. The receivers get their values later, from the agent and the supervisor.
 pub(super) struct KubeletInputs {
-    pub(super) node: Node,
+    pub(super) node: LocalNode,
     pub(super) runtime: RuntimeOptions,
     pub(super) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(super) machine: watch::Receiver<MachineInfo>,
@@ -103,7 +103,7 @@ impl EmbeddedKubelet {
     }
 
     /// Starts no kubelet: it removes any pods on the `occupied` node, and then reports `fatal_error`.
-    pub(super) fn fail(fatal_error: String, occupied: Option<(Node, RuntimeOptions)>) -> Self {
+    pub(super) fn fail(fatal_error: String, occupied: Option<(LocalNode, RuntimeOptions)>) -> Self {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(async move {
             if let Some((node, runtime)) = occupied
                 && let Err(error) = sweep(&node, mesolet_runtime::connect(&runtime)).await

@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use embedded::{EmbeddedKubelet, KubeletEvent};
 use mesolet_contract::identity::{CertificateResponse, NodeNames};
-use mesolet_contract::{ExecutorOptions, ExecutorResponse, Machine, Request, StatusUpdate, sweep};
+use mesolet_contract::{ExecutorOptions, ExecutorResponse, NodeResources, Request, StatusUpdate, sweep};
 use mesolet_daemon::crash;
 use mesolet_kubelet::{Crashes, KubeletNotice, MachineInfo, PodReport};
 use mesolet_proto::v1::{TaskInfo, TaskState};
@@ -239,7 +239,7 @@ impl Child {
         self.upgrades.state.on_trial() && (self.failed || gives_up)
     }
 
-    fn machine_summary(&self) -> Option<Machine> {
+    fn machine_summary(&self) -> Option<NodeResources> {
         let tasks = self.table.tasks().values().filter_map(|task| Some(task.pod()?.resources));
         Some(self.node_info.as_ref()?.resources.machine(tasks))
     }

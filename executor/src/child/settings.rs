@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use mesolet_config::KubeletConfig;
-use mesolet_contract::{InvalidSetting, KubeletSettings};
+use mesolet_contract::{EncodedKubeletConfig, InvalidSetting};
 use tokio::sync::watch;
 use tracing::warn;
 
 /// The newest valid settings: as they were sent, for the checkpoint, and decoded, for the kubelet.
 #[derive(Default)]
 pub(super) struct CurrentSettings {
-    applied: Option<KubeletSettings>,
+    applied: Option<EncodedKubeletConfig>,
     decoded: watch::Sender<Arc<KubeletConfig>>,
 }
 
 impl CurrentSettings {
-    pub(super) fn applied(&self) -> Option<&KubeletSettings> {
+    pub(super) fn applied(&self) -> Option<&EncodedKubeletConfig> {
         self.applied.as_ref()
     }
 
@@ -24,7 +24,7 @@ impl CurrentSettings {
     }
 
     /// Ignores all but a newer generation. An unknown name may come from a newer scheduler, so it only warns.
-    pub(super) fn apply(&mut self, offered: &KubeletSettings) -> Result<(), InvalidSetting> {
+    pub(super) fn apply(&mut self, offered: &EncodedKubeletConfig) -> Result<(), InvalidSetting> {
         if self.applied.as_ref().is_some_and(|applied| applied.generation >= offered.generation) {
             return Ok(());
         }
@@ -46,7 +46,7 @@ mod tests {
     fn the_newest_valid_generation_wins_and_an_unknown_name_does_not_spoil_it() {
         let offer = |generation, pods: &str| {
             let flags = [("max-pods", pods), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into()));
-            KubeletSettings { generation, flags: flags.into() }
+            EncodedKubeletConfig { generation, flags: flags.into() }
         };
         let mut kubelet_settings = CurrentSettings::default();
         kubelet_settings.apply(&offer(2, "22")).unwrap();

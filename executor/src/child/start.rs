@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use mesolet_config::NodeOptions;
-use mesolet_contract::{ExecutorOptions, KubeletSettings, StatusUpdate};
-use mesolet_kubelet::{Crashes, MachineInfo, Node};
+use mesolet_contract::{EncodedKubeletConfig, ExecutorOptions, StatusUpdate};
+use mesolet_kubelet::{Crashes, LocalNode, MachineInfo};
 use mesolet_proto::v1::{TaskId, TaskState};
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -80,7 +80,7 @@ impl Child {
             Some((id, (uid, directory)))
         });
         let unrecoverable = UnrecoverableTasks(unrecoverable.collect());
-        let links = node.as_ref().map(|node| Node::provided_volumes(node.root_dir()));
+        let links = node.as_ref().map(|node| LocalNode::provided_volumes(node.root_dir()));
         let volumes = Volumes { sandbox: environment.sandbox.clone(), links };
         let recovering = !pods.is_empty() || !unrecoverable.0.is_empty();
         let is_started = |id: &TaskId| tasks.get(id).is_some_and(|task| matches!(task.phase, TaskPhase::Started(..)));
@@ -142,7 +142,11 @@ impl Child {
 
 /// The settings that replace the `saved` ones: the new settings during an upgrade, and the former ones after a
 /// rollback.
-fn upgrade_settings(handover: &Handover, root: &Path, saved: Option<&KubeletSettings>) -> Option<KubeletSettings> {
+fn upgrade_settings(
+    handover: &Handover,
+    root: &Path,
+    saved: Option<&EncodedKubeletConfig>,
+) -> Option<EncodedKubeletConfig> {
     let attempt = handover.upgrade.as_ref()?;
     let upgrade =
         Checkpoint::pending_upgrade(root).ok().filter(|it| attempt.generation == Some(it.settings.generation))?;
@@ -150,11 +154,12 @@ fn upgrade_settings(handover: &Handover, root: &Path, saved: Option<&KubeletSett
     saved.is_none_or(|saved| saved.generation <= settings.generation).then_some(settings)
 }
 
-fn open_node(options: &ExecutorOptions, environment: &Environment) -> std::io::Result<Node> {
+fn open_node(options: &ExecutorOptions, environment: &Environment) -> std::io::Result<LocalNode> {
     // The address at which the cluster reaches the agent is the one at which it reaches the node.
     let agent_ip =
         environment.agent_address.map(|address| address.ip()).filter(|ip| !ip.is_loopback() && !ip.is_unspecified());
-    let mut node = Node::open(&NodeOptions { node_ip: options.node.node_ip.or(agent_ip), ..options.node.clone() })?;
+    let mut node =
+        LocalNode::open(&NodeOptions { node_ip: options.node.node_ip.or(agent_ip), ..options.node.clone() })?;
     (node.framework, node.incarnation) = (environment.framework.to_string(), environment.executor.to_string());
     Ok(node)
 }

@@ -29,7 +29,7 @@ use self::heartbeat::Heartbeat;
 use self::root_guard::RootGuard;
 use self::versions::ProgramVersions;
 use crate::environment::Environment;
-use crate::handover::{self, CRASH_LOOP, CRASH_WINDOW, ChildExit, Executable, Handover, Role, message};
+use crate::handover::{self, CRASH_LOOP, CRASH_WINDOW, ChildExit, Executable, Handover, ProcessRole, message};
 use crate::{Error, mounts, root};
 
 /// The pause before starting a process again, after a failed spawn or a warden that died before it was ready.
@@ -145,13 +145,17 @@ pub(crate) fn run(
 }
 
 impl Supervisor {
-    fn spawn(&self, role: Role) -> io::Result<(Pid, UnixStream)> {
+    fn spawn(&self, role: ProcessRole) -> io::Result<(Pid, UnixStream)> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let handover = Handover {
             version: handover::VERSION,
             socket: theirs.as_raw_fd(),
-            exit_pipe: if role == Role::Warden { self.exit_pipe.0.as_raw_fd() } else { self.exit_pipe.1.as_raw_fd() },
+            exit_pipe: if role == ProcessRole::Warden {
+                self.exit_pipe.0.as_raw_fd()
+            } else {
+                self.exit_pipe.1.as_raw_fd()
+            },
             lock: self.lock.as_ref().map(|lock| lock.as_fd().as_raw_fd()),
             sandbox: self.sandbox.as_raw_fd(),
             agent_socket_directory: self.agent_socket_directory.as_ref().map(File::as_raw_fd),
@@ -161,15 +165,15 @@ impl Supervisor {
         };
         let own = Executable::default();
         let program = match role {
-            Role::Child => self.versions.child(),
-            Role::Warden if self.use_own_warden_program => &own,
-            Role::Warden => self.versions.warden(),
+            ProcessRole::Child => self.versions.child(),
+            ProcessRole::Warden if self.use_own_warden_program => &own,
+            ProcessRole::Warden => self.versions.warden(),
         };
         Ok((handover.spawn(program, role)?, ours))
     }
 
     fn spawn_warden(&self) -> io::Result<Warden> {
-        let socket = self.spawn(Role::Warden)?.1;
+        let socket = self.spawn(ProcessRole::Warden)?.1;
         Ok(Warden { socket, is_ready: false, heartbeat: Heartbeat::new(self.heartbeat_interval, Instant::now()) })
     }
 
@@ -184,7 +188,7 @@ impl Supervisor {
         }
         let mut start = || {
             if self.child.is_none() {
-                let (pid, socket) = self.spawn(Role::Child)?;
+                let (pid, socket) = self.spawn(ProcessRole::Child)?;
                 let is_final = self.fatal_error.is_some();
                 let heartbeat = Heartbeat::new(self.heartbeat_interval, Instant::now());
                 self.child = Some(Child { pid, socket: Some(socket), is_final, timed_out: false, heartbeat });

@@ -1,7 +1,7 @@
 //! The task table: events and the time go in, actions and the next deadline come out. It does no I/O.
 //!
 //! Every task gets exactly one terminal status. One that was started gets it only after the kubelet has released its
-//! pod's ports, volumes and cgroup ([`Stage::Reclaimed`]), and its logs have been copied to the sandbox (`output`).
+//! pod's ports, volumes and cgroup ([`Stage::Released`]), and its logs have been copied to the sandbox (`output`).
 
 mod shutdown;
 mod task;
@@ -385,7 +385,7 @@ impl TaskTable {
         let Some(id) = id else { return };
         let is_live = |task: &&mut Task| task.phase != TaskPhase::Ended && task.outcome.is_none();
         let Some(task) = self.tasks.get_mut(&id).filter(is_live) else { return };
-        if stage >= Stage::Reclaimed {
+        if stage >= Stage::Released {
             task.outcome = Some(task.terminal_status(update));
             return self.actions.push(Action::CloseOutput(id));
         }

@@ -97,7 +97,7 @@ impl Task {
         (!same_state_pending && !already_sent).then_some(update)
     }
 
-    /// The terminal status, for a pod that has been reclaimed.
+    /// The terminal status, for a pod whose resources have been released.
     pub(super) fn terminal_status(&self, last: StatusUpdate) -> StatusUpdate {
         let ended =
             |state, message: &str| StatusUpdate { summary: last.summary.clone(), ..StatusUpdate::new(state, message) };

@@ -90,7 +90,7 @@ impl World {
                 }
                 Action::RemovePod(uid, removal) => self.pods.get_mut(&uid).unwrap().2 = removal.grace,
                 Action::CloseOutput(id) => {
-                    assert!(self.pods.get(&self.writing[&id]).is_none_or(|pod| pod.0 >= Stage::Reclaimed));
+                    assert!(self.pods.get(&self.writing[&id]).is_none_or(|pod| pod.0 >= Stage::Released));
                     assert!(self.closing.insert(id));
                 }
                 Action::Release(_) | Action::Relist => {}
@@ -185,13 +185,13 @@ impl World {
 }
 
 #[test]
-fn the_terminal_status_waits_for_the_pod_to_be_reclaimed_and_for_its_output() {
+fn the_terminal_status_waits_for_the_pod_to_be_released_and_for_its_output() {
     let mut world = World::new(TIMEOUTS);
     world.apply(launch("a", 0));
     world.report(0, Stage::Running, TaskRunning, "");
     world.report(0, Stage::Stopped, TaskFinished, "");
     assert!(world.closing.is_empty());
-    world.report(0, Stage::Reclaimed, TaskFinished, "");
+    world.report(0, Stage::Released, TaskFinished, "");
     assert_eq!(world.states("a"), [TaskStarting, TaskRunning]);
     world.close_outputs();
     assert_eq!(world.states("a"), [TaskStarting, TaskRunning, TaskFinished]);
@@ -259,7 +259,7 @@ fn a_second_task_for_a_pod_fails_while_the_pod_runs_and_waits_while_it_is_remove
     world.apply(launch("a", 0));
     world.apply(launch("b", 0));
     assert_eq!(world.states("b"), [TaskFailed]);
-    world.report(0, Stage::Reclaimed, TaskFailed, "");
+    world.report(0, Stage::Released, TaskFailed, "");
     world.close_outputs();
     world.apply(launch("c", 0));
     assert!(world.writing.is_empty());
@@ -340,13 +340,13 @@ fn a_pod_from_an_api_server_starts_only_once_bound_and_stays_after_its_task() {
     world.apply(Event::BindBlocked(Some("no signer".into())));
     world.advance_by(300);
     assert!(world.statuses[&"unbound".into()][1].message().ends_with("--bind-timeout: no signer"));
-    world.report(0, Stage::Reclaimed, TaskFinished, "");
+    world.report(0, Stage::Released, TaskFinished, "");
     world.close_outputs();
     assert_eq!(
         ["bound", "unbound", "deleted"].map(|task| world.states(task)[1]),
         [TaskFinished, TaskFailed, TaskKilled]
     );
-    assert_eq!(world.pods, [(uid(0), (Stage::Reclaimed, TaskFinished, None))].into());
+    assert_eq!(world.pods, [(uid(0), (Stage::Released, TaskFinished, None))].into());
 }
 
 proptest! {
@@ -356,7 +356,7 @@ proptest! {
     fn whatever_happens_every_task_gets_one_terminal_status_and_the_executor_can_exit(
         steps in prop::collection::vec((0..100_u8, 0..8_u8, 0..20_u8), 0..80),
     ) {
-        const STAGES: [Stage; 5] = [Stage::Running, Stage::Stopping, Stage::Stopped, Stage::Reclaimed, Stage::Gone];
+        const STAGES: [Stage; 5] = [Stage::Running, Stage::Stopping, Stage::Stopped, Stage::Released, Stage::Gone];
         let mut world = World::new(TIMEOUTS);
         let mut named = BTreeSet::new();
         for (kind, task, variety) in steps {
@@ -389,7 +389,7 @@ proptest! {
         world.apply(Event::ShutDown(ShutdownCause::Signal));
         for _ in 0..2 {
             (0..3).for_each(|pod| world.report(pod, Stage::Gone, TaskFailed, ""));
-            (0..3).for_each(|pod| world.report(pod, Stage::Reclaimed, TaskFailed, ""));
+            (0..3).for_each(|pod| world.report(pod, Stage::Released, TaskFailed, ""));
             world.close_outputs();
         }
         prop_assert!(world.cleaning_up);

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use mesolet_contract::{KubeletSettings, Origin, Release, UpgradeState, UpgradeStatus, UpgradedArgs};
+use mesolet_contract::{EncodedKubeletConfig, Origin, Release, UpgradeState, UpgradeStatus, UpgradedArgs};
 
 use super::fetch::FetchError;
 use crate::checkpoint::PendingUpgrade;
@@ -21,7 +21,7 @@ pub(crate) struct ChildStatus<'a> {
     pub(crate) not_ready_reason: Option<&'static str>,
     /// No pod is starting or stopping.
     pub(crate) is_settled: bool,
-    pub(crate) settings: Option<&'a KubeletSettings>,
+    pub(crate) settings: Option<&'a EncodedKubeletConfig>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub(crate) struct UpgradeStateMachine {
     args: Vec<String>,
     /// The settings that the kubelet started with. Some are read only once, so a release is compared with these, and
     /// not with any that a task has brought since.
-    first_settings: Option<KubeletSettings>,
+    first_settings: Option<EncodedKubeletConfig>,
     failed_attempt: Option<UpgradeAttempt>,
     /// The newest generation that a scheduler has asked about.
     generation: u64,
@@ -129,7 +129,7 @@ impl UpgradeStateMachine {
         } else if status.not_ready_reason.is_some() {
             return answer(UpgradeState::Blocked, status.not_ready_reason);
         }
-        let former_settings = KubeletSettings { generation, flags: former };
+        let former_settings = EncodedKubeletConfig { generation, flags: former };
         let upgrade = PendingUpgrade { fetched, args: flags.args, timeout_seconds, settings, former_settings };
         self.phase = match fetched {
             true => Phase::Fetching { upgrade, origin, sha256 },

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use mesolet_contract::UpgradeState::{self, Blocked, Current, Outdated, RolledBack, Upgrading};
-use mesolet_contract::{KubeletSettings, Origin, Release};
+use mesolet_contract::{EncodedKubeletConfig, Origin, Release};
 
 use super::fetch::FetchError;
 use super::state::{ChildStatus, Decision, UpgradeStateMachine};
@@ -12,11 +12,11 @@ struct Fixture {
     now: Duration,
     not_ready_reason: Option<&'static str>,
     is_settled: bool,
-    settings: KubeletSettings,
+    settings: EncodedKubeletConfig,
 }
 
-fn settings(generation: u64, max_pods: &str) -> KubeletSettings {
-    KubeletSettings { generation, flags: [("max-pods".into(), max_pods.into())].into() }
+fn settings(generation: u64, max_pods: &str) -> EncodedKubeletConfig {
+    EncodedKubeletConfig { generation, flags: [("max-pods".into(), max_pods.into())].into() }
 }
 
 fn release(generation: u64, sha256: &str) -> Release {

@@ -12,7 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use mesolet_contract::ExecutorOptions;
-use mesolet_kubelet::{Node, sweep};
+use mesolet_kubelet::{LocalNode, sweep};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -67,7 +67,7 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
             error!("the node is left for the next executor to clear: {error}");
         }
     }
-    mesolet_network::clean_up(&Node::network_dir(&options.node.root_dir));
+    mesolet_network::clean_up(&LocalNode::network_dir(&options.node.root_dir));
     let named = |error| io::Error::other(format!("cannot clear {}: {error}", options.node.root_dir.display()));
     root::release(options).map_err(named)?;
     // A pod's files can take minutes to remove. Neither the supervisor nor the next executor need wait for that.
@@ -77,7 +77,7 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
 
 /// Kills and removes every pod of this node, in at least two sweeps. It blocks.
 pub(crate) fn sweep_pods(options: &ExecutorOptions, environment: &Environment) -> io::Result<()> {
-    let mut node = Node::open(&options.node)?;
+    let mut node = LocalNode::open(&options.node)?;
     (node.framework, node.incarnation) = (environment.framework.to_string(), environment.executor.to_string());
     let mut runtime_options = options.runtime.clone();
     runtime_options.runtime = runtime_options.runtime.or(Checkpoint::runtime(node.root_dir()));

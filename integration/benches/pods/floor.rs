@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use futures::StreamExt;
 use mesolet_integration::{IMAGE, Machine};
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_runtime::{ContainerId, ContainerSpec, Event, Labels, Runtime, RuntimeOptions, SandboxId, SandboxSpec};
 
 use crate::{BATCH, INITS, Measure, SERVER, Samples, Trial};
@@ -87,7 +87,7 @@ impl<'m> Floor<'m> {
         let dir = std::path::Path::new("/var/lib/floor").join(&name);
         fs::create_dir_all(&dir).unwrap();
         SandboxSpec {
-            pod: PodName { namespace: "default".into(), name: name.clone() },
+            pod: NamespacedName { namespace: "default".into(), name: name.clone() },
             uid: PodUid::new(name.clone()).unwrap(),
             node_key: "floor".into(),
             attempt: 0,

@@ -1,5 +1,5 @@
 //! The pods' cgroups: `mesolet-KEY/[burstable/|besteffort/]podUID`, outside the kubelet's own cgroup. The *tree* is
-//! `mesolet-KEY`, the counterpart of upstream's `kubepods`. `KEY` is [`Node::key`].
+//! `mesolet-KEY`, the counterpart of upstream's `kubepods`. `KEY` is [`LocalNode::key`].
 //!
 //! - `name`: cgroup names; `limits`: their weights and limits; `usage`: their resource usage.
 //! - `files`: the cgroup file system, which both drivers use. `systemd`: the calls that the systemd driver adds.
@@ -33,7 +33,7 @@ pub(crate) use self::limits::{memory_ceiling, of_container as container_resource
 use self::name::CgroupName;
 use self::usage::Cgroup;
 pub(crate) use self::usage::Usage;
-use crate::{MachineInfo, Node};
+use crate::{LocalNode, MachineInfo};
 
 const CLASSES: [QosClass; 3] = [QosClass::Guaranteed, QosClass::Burstable, QosClass::BestEffort];
 const DRIVERS: [CgroupDriver; 2] = [CgroupDriver::Cgroupfs, CgroupDriver::Systemd];
@@ -146,7 +146,7 @@ impl PodCgroups for PodTree {
 
 impl PodTree {
     /// Creates the tree if it does not exist.
-    pub(crate) async fn open(node: &Node, driver: CgroupDriver) -> io::Result<Self> {
+    pub(crate) async fn open(node: &LocalNode, driver: CgroupDriver) -> io::Result<Self> {
         let tree = Self::locate(node, driver)?;
         tree.files.check()?;
         // A tree that is taken over keeps its memory limit until the first `set_shared_limits`.
@@ -154,7 +154,7 @@ impl PodTree {
         Ok(tree)
     }
 
-    fn locate(node: &Node, driver: CgroupDriver) -> io::Result<Self> {
+    fn locate(node: &LocalNode, driver: CgroupDriver) -> io::Result<Self> {
         let name = CgroupName::tree(&node.options.cgroup_root, node.key(), driver)?;
         Ok(Self { files: Arc::new(Hierarchies::find()), name, applied: Mutex::default() })
     }
@@ -235,7 +235,7 @@ impl PodTree {
 }
 
 /// Kills every process of the node's pods at once, under either driver, with no help from the runtime.
-pub(crate) async fn kill_all(node: &Node) -> io::Result<()> {
+pub(crate) async fn kill_all(node: &LocalNode) -> io::Result<()> {
     for driver in DRIVERS {
         let tree = PodTree::locate(node, driver)?;
         tree.retry_busy(&tree.name, Hierarchies::kill).await?;
@@ -244,7 +244,7 @@ pub(crate) async fn kill_all(node: &Node) -> io::Result<()> {
 }
 
 /// Kills what is left, and removes the node's tree from every hierarchy, under either driver.
-pub(crate) async fn destroy(node: &Node) -> io::Result<()> {
+pub(crate) async fn destroy(node: &LocalNode) -> io::Result<()> {
     let mut result = Ok(());
     for driver in DRIVERS {
         let tree = PodTree::locate(node, driver)?;

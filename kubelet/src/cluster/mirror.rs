@@ -126,7 +126,7 @@ async fn create(node_name: &str, client: &Client, report: &PodReport) -> kube::R
 }
 
 /// Deletes the mirrors of pods that were removed while no kubelet was running.
-pub(super) async fn remove_orphans(node: &crate::Node, reports: &ReportStore, client: &Client) {
+pub(super) async fn remove_orphans(node: &crate::LocalNode, reports: &ReportStore, client: &Client) {
     let mut changes = watch(Api::<Pod>::all(client.clone()), &format!("spec.nodeName={}", node.name));
     while let Some(change) = changes.next().await {
         let Watched::Listed(on_node) = change else { continue };

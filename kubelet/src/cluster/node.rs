@@ -13,7 +13,7 @@ use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
 use mesolet_config::KubeletConfig;
 use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
-use mesolet_kubeapi::{Watched, explain, lease, revision, status_code};
+use mesolet_kubeapi::{Watched, explain, lease, resource_version_number, status_code};
 use mesolet_pod::Quantity;
 use mesolet_runtime::{Error, Image, Runtime};
 use serde_json::{Value, json};
@@ -51,7 +51,7 @@ impl WatchedNode {
 
 /// What the Node's status is computed from.
 pub(crate) struct NodeState {
-    pub(crate) node: Arc<crate::Node>,
+    pub(crate) node: Arc<crate::LocalNode>,
     pub(crate) policy: NodePolicy,
     pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
@@ -86,7 +86,7 @@ pub(super) async fn sync(state: &NodeState, cluster: &Cluster, recorder: &Record
 }
 
 async fn renew_lease(state: &NodeState, cluster: &Cluster, mut watched: watch::Receiver<WatchedNode>) {
-    let (mut failing, mut last_revision) = (false, None);
+    let (mut failing, mut last_version) = (false, None);
     while let Ok(Some(uid)) = watched.wait_for(|node| node.uid().is_some()).await.map(|node| node.uid()) {
         // Not the rate-limited client: a busy node must not appear dead.
         let client = cluster.parts.connection.client(mesolet_kubeapi::Rate::UNLIMITED);
@@ -95,7 +95,7 @@ async fn renew_lease(state: &NodeState, cluster: &Cluster, mut watched: watch::R
             tracing::warn!("cannot renew the node's Lease, and will keep trying: {}", explain(error));
         }
         if let Ok(Ok(lease)) = &renewed
-            && std::mem::replace(&mut last_revision, revision(lease)) > last_revision
+            && std::mem::replace(&mut last_version, resource_version_number(lease)) > last_version
         {
             tracing::warn!("the API server has gone back to an earlier state, so everything is listed again");
             cluster.parts.connection.report_restore();
@@ -120,7 +120,7 @@ struct LastWrite {
     summary: Value,
     time: Instant,
     /// The Node's resource version after the write.
-    revision: Option<u128>,
+    resource_version: Option<u128>,
 }
 
 struct Condition {
@@ -189,7 +189,7 @@ impl StatusWriter<'_> {
         {
             // The node controller overwrites the conditions when it misses this node's heartbeats.
             let is_intact = |new| unchanged(new).is_some_and(|old| old.reason.as_deref() == Some(new.reason));
-            if revision(node) <= last.revision || conditions.iter().all(is_intact) {
+            if resource_version_number(node) <= last.resource_version || conditions.iter().all(is_intact) {
                 return Ok(());
             }
         }
@@ -205,7 +205,8 @@ impl StatusWriter<'_> {
         status["conditions"] = json!(conditions.iter().map(to_api).collect::<Vec<_>>());
         let (name, patch) = (&self.state.node.name, Patch::Strategic(json!({"status": status})));
         let patched = self.api.patch_status(name, &PatchParams::default(), &patch).await?;
-        self.last_write = Some(LastWrite { summary, time: Instant::now(), revision: revision(&patched) });
+        self.last_write =
+            Some(LastWrite { summary, time: Instant::now(), resource_version: resource_version_number(&patched) });
         for changed in conditions.iter().filter(|new| unchanged(new).is_none()) {
             record_event(changed.event, format!("Node {name} status is now: {}", changed.event));
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Pod, PodCondition, PodStatus};
 use kube::Client;
 use mesolet_daemon::Backoff;
-use mesolet_kubeapi::{explain, pods, revision};
+use mesolet_kubeapi::{explain, pods, resource_version_number};
 use mesolet_pod::{PodExt, PodUid};
 use serde_json::{Map, Value, json};
 use tokio::sync::watch;
@@ -44,7 +44,7 @@ pub(super) async fn sync(client: &Client, mut latest: LatestReport) {
         stored.observe(&report.pod);
         let write = async {
             let exists = !writes_status || stored.write(client, &report.status).await?;
-            let finished = report.stage >= Stage::Reclaimed && stored.pod.metadata.deletion_timestamp.is_some();
+            let finished = report.stage >= Stage::Released && stored.pod.metadata.deletion_timestamp.is_some();
             if exists && finished && stored.pod.metadata.deletion_grace_period_seconds != Some(0) {
                 pods::delete(client, &report.pod.full_name(), &report.uid, Some(0)).await?;
             }
@@ -72,19 +72,19 @@ pub(super) struct ApiServerPod {
     /// The status that was last written, unless someone else has changed the pod since.
     written: Option<PodStatus>,
     /// The last resource version that the watch delivered.
-    watched_revision: Option<u128>,
+    watched_version: Option<u128>,
 }
 
 impl ApiServerPod {
     pub(super) fn new(pod: Arc<Pod>) -> Self {
-        Self { watched_revision: revision(&*pod), pod, written: None }
+        Self { watched_version: resource_version_number(&*pod), pod, written: None }
     }
 
     /// Takes a version from the watch, which can lag behind the responses to writes. The watch's own versions decrease
     /// only after etcd is restored.
     pub(super) fn observe(&mut self, pod: &Arc<Pod>) {
-        let (version, stored) = (revision(&**pod), revision(&*self.pod));
-        let restored = version < std::mem::replace(&mut self.watched_revision, version);
+        let (version, stored) = (resource_version_number(&**pod), resource_version_number(&*self.pod));
+        let restored = version < std::mem::replace(&mut self.watched_version, version);
         if pod.metadata.uid != self.pod.metadata.uid || version > stored || restored {
             *self = Self::new(pod.clone());
         } else if version.is_some() && version == stored {
@@ -196,7 +196,10 @@ mod tests {
         (stored.pod, stored.written) = (at("30"), Some(PodStatus::default()));
         for (watched, expected) in [("20", 30), ("30", 30), ("10", 10)] {
             stored.observe(&at(watched));
-            assert_eq!((revision(&*stored.pod), stored.written.is_some()), (Some(expected), expected == 30));
+            assert_eq!(
+                (resource_version_number(&*stored.pod), stored.written.is_some()),
+                (Some(expected), expected == 30)
+            );
         }
     }
 

@@ -135,7 +135,7 @@ impl Evictor {
         let mut reports = self.reports.subscribe();
         _ = self.evictions.send(eviction).await;
         let released = async {
-            while self.reports.all().iter().any(|report| report.uid == uid && report.stage < Stage::Reclaimed) {
+            while self.reports.all().iter().any(|report| report.uid == uid && report.stage < Stage::Released) {
                 while reports.next().await.uid != uid {}
             }
         };

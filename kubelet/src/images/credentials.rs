@@ -16,7 +16,7 @@ use mesolet_runtime::reference::{DOCKER_HUB, Reference, split_port};
 use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::Node;
+use crate::LocalNode;
 use crate::events::EventRecorder;
 use crate::objects::Objects;
 
@@ -113,7 +113,7 @@ pub(super) async fn for_node(file: Option<PathBuf>, image: &Reference, events: &
     found
 }
 
-pub(super) fn config_file(node: &Node, config: &ImagePullConfig) -> Option<PathBuf> {
+pub(super) fn config_file(node: &LocalNode, config: &ImagePullConfig) -> Option<PathBuf> {
     if let Some(dir) = &config.docker_config {
         return Some(dir.join("config.json"));
     }

@@ -40,14 +40,14 @@ use crate::objects::Objects;
 use crate::pod_error::{PodError, Reason};
 use crate::report::ReportStore;
 use crate::sync::{WatchExt, lock};
-use crate::{Node, Stage};
+use crate::{LocalNode, Stage};
 
 const PULL_RECORDS_FILE: &str = "image-pulls.json";
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The node's image manager. It is held in an `Arc`, because a pull may outlive the call that started it.
 pub(crate) struct Images {
-    node: Arc<Node>,
+    node: Arc<LocalNode>,
     runtime: Arc<dyn Runtime>,
     settings: watch::Receiver<Arc<KubeletConfig>>,
     reports: Arc<ReportStore>,
@@ -75,7 +75,7 @@ impl Drop for IntentGuard<'_> {
 
 impl Images {
     pub(crate) fn new(
-        node: Arc<Node>,
+        node: Arc<LocalNode>,
         runtime: Arc<dyn Runtime>,
         settings: watch::Receiver<Arc<KubeletConfig>>,
         reports: Arc<ReportStore>,

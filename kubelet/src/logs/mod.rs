@@ -14,30 +14,36 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use mesolet_daemon::{ignore_not_found, tree};
-use mesolet_pod::{Bytes, PodName, PodUid};
+use mesolet_pod::{Bytes, NamespacedName, PodUid};
 use mesolet_runtime::ContainerId;
 
 pub use self::format::Record;
 pub use self::read::follow;
 pub(crate) use self::read::{read, tail};
 pub(crate) use self::rotation::rotate;
-use crate::Node;
+use crate::LocalNode;
 
 const MAX_FILE_NAME_LENGTH: usize = 255;
 /// The marker is an empty file in a pod's log directory. Its name is this prefix and the node's key.
 const MARKER_PREFIX: &str = ".mesolet-";
 
-pub(crate) fn pod_dir(node: &Node, pod: &PodName, uid: &PodUid) -> PathBuf {
+pub(crate) fn pod_dir(node: &LocalNode, pod: &NamespacedName, uid: &PodUid) -> PathBuf {
     node.options.pod_logs_dir.join(file_name(&format!("{}_{}", pod.namespace, pod.name), &format!("_{uid}")))
 }
 
 /// `POD_DIR/CONTAINER/ATTEMPT.log`. The caller creates its directory.
-pub(crate) fn path(node: &Node, pod: &PodName, uid: &PodUid, container: &str, attempt: u32) -> PathBuf {
+pub(crate) fn path(node: &LocalNode, pod: &NamespacedName, uid: &PodUid, container: &str, attempt: u32) -> PathBuf {
     pod_dir(node, pod, uid).join(container).join(format!("{attempt}.log"))
 }
 
 /// Creates the link that log shippers read.
-pub(crate) fn link(node: &Node, pod: &PodName, container: &str, id: &ContainerId, log: &Path) -> io::Result<()> {
+pub(crate) fn link(
+    node: &LocalNode,
+    pod: &NamespacedName,
+    container: &str,
+    id: &ContainerId,
+    log: &Path,
+) -> io::Result<()> {
     let dir = &node.options.container_logs_dir;
     let link = dir.join(file_name(&format!("{}_{}_{container}", pod.name, pod.namespace), &format!("-{id}.log")));
     match fs::create_dir_all(dir).and_then(|()| std::os::unix::fs::symlink(log, &link)) {
@@ -52,18 +58,18 @@ fn file_name(start: &str, end: &str) -> String {
 }
 
 /// Several kubelets on a machine may share the logs directory, so each node marks the directories that it uses.
-pub(crate) fn create_pod_dir(node: &Node, dir: &Path) -> io::Result<()> {
+pub(crate) fn create_pod_dir(node: &LocalNode, dir: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o755).create(dir)?;
     fs::write(marker(node, dir), "")
 }
 
-fn marker(node: &Node, dir: &Path) -> PathBuf {
+fn marker(node: &LocalNode, dir: &Path) -> PathBuf {
     dir.join(format!("{MARKER_PREFIX}{}", node.key()))
 }
 
 /// Removes a pod's logs and the links to them, unless another node uses them too. Logs with no marker are from mesolet
 /// 0.1.0 if this node has the pod's directory, which is created before them. Otherwise they are another kubelet's.
-pub(crate) fn remove_pod(node: &Node, uid: &PodUid, has_pod_dir: bool) -> io::Result<()> {
+pub(crate) fn remove_pod(node: &LocalNode, uid: &PodUid, has_pod_dir: bool) -> io::Result<()> {
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     for dir in entries(&node.options.pod_logs_dir)?.filter(|dir| name(dir).ends_with(&format!("_{uid}"))) {
         let own_marker = marker(node, &dir);
@@ -78,7 +84,7 @@ pub(crate) fn remove_pod(node: &Node, uid: &PodUid, has_pod_dir: bool) -> io::Re
 }
 
 /// Removes the log of one run of a container, rotated files and link included.
-pub(crate) fn remove(node: &Node, log: &Path) -> io::Result<()> {
+pub(crate) fn remove(node: &LocalNode, log: &Path) -> io::Result<()> {
     remove_links(node, |target| target == log)?;
     rotation::all_files(log).try_for_each(|file| ignore_not_found(fs::remove_file(file)).map(drop))
 }
@@ -92,7 +98,7 @@ pub(crate) fn is_gone(log: &Path) -> bool {
     !log.exists() && rotation::rotated(log).is_empty()
 }
 
-fn remove_links(node: &Node, is_removed: impl Fn(&Path) -> bool) -> io::Result<()> {
+fn remove_links(node: &LocalNode, is_removed: impl Fn(&Path) -> bool) -> io::Result<()> {
     let links = entries(&node.options.container_logs_dir)?;
     let mut links = links.filter(|link| fs::read_link(link).is_ok_and(|target| is_removed(&target)));
     links.try_for_each(|link| ignore_not_found(fs::remove_file(link)).map(drop))
@@ -106,8 +112,8 @@ fn entries(dir: &Path) -> io::Result<impl Iterator<Item = PathBuf>> {
 mod tests {
     use super::*;
 
-    fn write(node: &Node, name: &str, uid: &str, attempt: u32) -> PathBuf {
-        let pod = PodName { namespace: "shop".to_owned(), name: name.to_owned() };
+    fn write(node: &LocalNode, name: &str, uid: &str, attempt: u32) -> PathBuf {
+        let pod = NamespacedName { namespace: "shop".to_owned(), name: name.to_owned() };
         let log = path(node, &pod, &PodUid::new(uid).unwrap(), "main", attempt);
         fs::create_dir_all(log.parent().unwrap()).unwrap();
         fs::write(&log, "12345").unwrap();
@@ -120,7 +126,7 @@ mod tests {
     #[test]
     fn removing_a_run_or_a_pod_removes_only_its_logs_and_links() {
         let dir = tempfile::tempdir().unwrap();
-        let node = Node::in_dir(dir.path());
+        let node = LocalNode::in_dir(dir.path());
         let (first, second) = (write(&node, "web", "u", 1), write(&node, "web", "u", 10));
         assert_eq!(first, dir.path().join("log/pods/shop_web_u/main/1.log"));
         assert_eq!(fs::read_link(dir.path().join("log/containers/web_shop_main-u1.log")).unwrap(), first);
@@ -141,7 +147,7 @@ mod tests {
     fn logs_that_another_kubelet_keeps_under_the_same_uid_stay() {
         let (dir, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let (node, mut other, uid) =
-            (Node::in_dir(dir.path()), Node::in_dir(elsewhere.path()), PodUid::new("u").unwrap());
+            (LocalNode::in_dir(dir.path()), LocalNode::in_dir(elsewhere.path()), PodUid::new("u").unwrap());
         other.options = node.options.clone();
         let log = write(&node, "web", "u", 0);
         remove_pod(&node, &uid, false).unwrap();

@@ -14,7 +14,7 @@ use mesolet_pod::PodUid;
 use mesolet_runtime::Runtime;
 use tokio::sync::watch;
 
-use crate::Node;
+use crate::LocalNode;
 use crate::labels::{self, ContainerLabels};
 use crate::report::{ContainerLog, ReportStore};
 use crate::sync::WatchExt;
@@ -27,7 +27,7 @@ const MAX_KEPT_FOR_FOLLOWER: u64 = 256 << 20;
 
 /// Rotates the logs of running containers until it is dropped.
 pub(crate) async fn rotate(
-    node: &Node,
+    node: &LocalNode,
     runtime: &dyn Runtime,
     settings: &watch::Receiver<Arc<KubeletConfig>>,
     reports: &ReportStore,
@@ -64,7 +64,7 @@ pub(crate) async fn rotate(
     }
 }
 
-async fn rotate_one(node: &Node, runtime: &dyn Runtime, uid: &PodUid, log: &ContainerLog) -> io::Result<()> {
+async fn rotate_one(node: &LocalNode, runtime: &dyn Runtime, uid: &PodUid, log: &ContainerLog) -> io::Result<()> {
     let listing = runtime.list(&labels::pod_selector(node, uid)).await.map_err(io::Error::other)?;
     let is_writer = |labels: ContainerLabels| {
         labels.attempt == log.attempt && labels.run.is_some_and(|run| run.container == log.container)

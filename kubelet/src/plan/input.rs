@@ -113,7 +113,7 @@ impl Planner {
                     stop.kill_at = None;
                 }
             }
-            Input::Released(succeeded) => self.handle_cleanup(succeeded, Stage::Reclaimed, now),
+            Input::Released(succeeded) => self.handle_cleanup(succeeded, Stage::Released, now),
             Input::CleanedUp(succeeded) => self.handle_cleanup(succeeded, Stage::Gone, now),
         }
     }

@@ -132,7 +132,7 @@ pub(crate) enum Action {
     Stop { container: String, id: ContainerId, grace: Duration },
     /// Cancel an operation. No result is expected from it.
     Cancel { container: String, operation: Operation },
-    /// Release the address, the cgroup and the volumes. The pod then reaches `Stage::Reclaimed`.
+    /// Release the address, the cgroup and the volumes. The pod then reaches `Stage::Released`.
     Release,
     /// Remove the containers, files and logs. The pod then reaches `Stage::Gone`.
     CleanUp,

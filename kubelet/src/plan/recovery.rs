@@ -106,7 +106,7 @@ impl Planner {
             Some(SavedTermination { deadline: termination.deadline, immediate: termination.immediate, failure })
         });
         let is_empty = containers.is_empty() && termination.is_none();
-        let is_being_removed = self.stage >= Stage::Reclaimed && self.removal.is_some();
+        let is_being_removed = self.stage >= Stage::Released && self.removal.is_some();
         let is_needed = !self.awaiting_first_listing && !is_empty && !is_being_removed;
         let Self { started, next_sandbox_attempt, .. } = *self;
         is_needed.then(|| Checkpoint { started, next_sandbox_attempt, ips: self.ips.clone(), containers, termination })

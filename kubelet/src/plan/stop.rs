@@ -134,7 +134,7 @@ impl Planner {
         let holds_sandbox = self.sandboxes.values().any(|sandbox| !sandbox.stopped || sandbox.teardown.in_progress);
         match self.stage {
             Stage::Stopped if !is_busy && !holds_sandbox && self.cleanup.begin(step) => step.push(Action::Release),
-            Stage::Reclaimed if self.removal.is_some() && self.cleanup.begin(step) => step.push(Action::CleanUp),
+            Stage::Released if self.removal.is_some() && self.cleanup.begin(step) => step.push(Action::CleanUp),
             _ => {}
         }
     }

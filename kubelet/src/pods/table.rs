@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_daemon::crash;
-use mesolet_pod::{PodBundle, PodExt, PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid};
 use mesolet_podsource::{Removal, Source};
 
 use crate::admission::{Admission, Admitter, Occupants};
@@ -31,7 +31,7 @@ pub(super) enum Action {
     /// Set the limits of the pods' root cgroup and QoS cgroups, given these admitted pods.
     SetSharedLimits(Vec<Arc<Pod>>),
     /// Record an event about a field of the pod that has no effect.
-    WarnOfIgnoredField { uid: PodUid, name: PodName, message: String },
+    WarnOfIgnoredField { uid: PodUid, name: NamespacedName, message: String },
 }
 
 #[derive(Debug)]
@@ -140,7 +140,7 @@ impl PodTable {
         }
         active.is_stopping |= report.stage > Stage::Running;
         // A pod that ends while it is queued must never be admitted, since no later report would release it.
-        let is_released = report.stage >= Stage::Reclaimed && active.resources != ResourceState::NotHeld;
+        let is_released = report.stage >= Stage::Released && active.resources != ResourceState::NotHeld;
         if is_released {
             active.resources = ResourceState::NotHeld;
         }

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use k8s_openapi::api::core::v1::ContainerStatus;
 use mesolet_config::KubeletConfig;
-use mesolet_pod::{PodExt, PodName};
+use mesolet_pod::{NamespacedName, PodExt};
 use mesolet_runtime::Runtime;
 use tokio::sync::watch;
 
@@ -17,14 +17,14 @@ use crate::cgroups::PodTree;
 use crate::metrics::Metrics;
 use crate::report::ReportStore;
 use crate::stats::DiskStats;
-use crate::{MachineInfo, Node, PodReport};
+use crate::{LocalNode, MachineInfo, PodReport};
 
 pub(super) type SharedState = State<Arc<ServerState>>;
 pub(super) type Parameters = BTreeMap<String, String>;
 pub(super) type RequestResult<T = Response> = Result<T, RequestError>;
 
 pub(crate) struct ServerState {
-    pub(crate) node: Arc<Node>,
+    pub(crate) node: Arc<LocalNode>,
     pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(crate) machine: watch::Receiver<MachineInfo>,
@@ -68,7 +68,7 @@ impl IntoResponse for RequestError {
 
 /// While a pod is being replaced by another with the same name, this returns the new one.
 pub(super) fn find_pod(state: &ServerState, namespace: &str, name: &str) -> RequestResult<Arc<PodReport>> {
-    let wanted = PodName { namespace: namespace.to_owned(), name: name.to_owned() };
+    let wanted = NamespacedName { namespace: namespace.to_owned(), name: name.to_owned() };
     let named = state.reports.all().into_iter().filter(|report| report.pod.full_name() == wanted);
     let found = named.min_by_key(|report| (report.removal.is_some(), report.stage));
     found.ok_or_else(|| RequestError::not_found(format!("pod {name:?} does not exist")))

@@ -12,7 +12,7 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme};
 use x509_parser::x509::AttributeTypeAndValue;
 
-use crate::Node;
+use crate::LocalNode;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ClientCertError {
@@ -59,7 +59,7 @@ impl ServerTls {
     }
 
     /// Generates a key and a certificate for the node's name and address.
-    pub fn self_signed(node: &Node, client_ca: Option<&[u8]>) -> io::Result<Self> {
+    pub fn self_signed(node: &LocalNode, client_ca: Option<&[u8]>) -> io::Result<Self> {
         let generated = rcgen::generate_simple_self_signed([node.name.clone(), node.ip.to_string()]);
         let generated = generated.map_err(unusable("the node's name for a certificate"))?;
         Self::new(generated.cert.pem().as_bytes(), generated.signing_key.serialize_pem().as_bytes(), client_ca)

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     MountedVolume, SetUpResult, VOLUMES, VolumeError, blocking, checkpoint, fs_group, host_path, mounts, ownership,
 };
-use crate::Node;
+use crate::LocalNode;
 use crate::objects::Claim;
 use crate::pod_context::PodContext;
 use crate::sync::lock;
@@ -69,7 +69,7 @@ pub(super) async fn set_up(
         }
         MountedVolume { read_only, ..host_path::check(host_path).await? }
     } else {
-        let provided = || fs::read_link(Node::provided_volumes(context.node.root_dir()).join(name)).ok();
+        let provided = || fs::read_link(LocalNode::provided_volumes(context.node.root_dir()).join(name)).ok();
         let source = spec.local.map(|local| Path::new("/").join(local.path));
         let source = source.or_else(|| spec.csi.and_then(|_| provided()));
         let source = source.ok_or_else(|| VolumeError::UnsupportedSource(name.to_owned()))?;

@@ -27,7 +27,7 @@ use self::projected::Projected;
 use crate::downward::DownwardError;
 use crate::objects::ObjectError;
 use crate::pod_context::PodContext;
-use crate::{Node, pod_dirs, trash};
+use crate::{LocalNode, pod_dirs, trash};
 
 const VOLUMES: &str = "volumes";
 const SUB_PATHS: &str = "volume-subpaths";
@@ -115,7 +115,7 @@ pub(crate) async fn set_up(
 
 /// Unmounts and removes a pod's volumes and sub-paths, using only its directory to find them. After a success nothing
 /// is mounted below that directory, so it is safe to remove.
-pub(crate) async fn tear_down(node: &Node, uid: &PodUid) -> io::Result<()> {
+pub(crate) async fn tear_down(node: &LocalNode, uid: &PodUid) -> io::Result<()> {
     let (node, uid) = (node.clone(), uid.clone());
     blocking(move || {
         if !pod_dirs::mark_as_own(&node, &uid) {

@@ -11,7 +11,7 @@ use mesolet_pod::{PodExt, PodUid};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Checkpoint, Recovered};
-use crate::{Node, logs};
+use crate::{LocalNode, logs};
 
 const VERSION: u32 = 1;
 
@@ -33,12 +33,12 @@ pub(super) struct CheckpointFile {
 }
 
 impl CheckpointFile {
-    pub(super) fn new(node: &Node, uid: &PodUid, sync: bool) -> Self {
+    pub(super) fn new(node: &LocalNode, uid: &PodUid, sync: bool) -> Self {
         let path = node.pod_dir(uid).join("checkpoint.json");
         Self { path, incarnation: node.incarnation.clone(), sync, saved: None }
     }
 
-    pub(super) fn recover(&self, node: &Node, uid: &PodUid, pod: &Pod) -> Recovered {
+    pub(super) fn recover(&self, node: &LocalNode, uid: &PodUid, pod: &Pod) -> Recovered {
         let stored = fs::read(&self.path).and_then(|bytes| Ok(serde_json::from_slice::<Stored<Checkpoint>>(&bytes)?));
         let path = self.path.display();
         match ignore_not_found(stored) {

@@ -24,11 +24,11 @@ use crate::probes::ProbeTarget;
 use crate::report::ReportStore;
 use crate::throttle::Throttle;
 use crate::volumes::MountedVolumes;
-use crate::{Crashes, MachineInfo, Node, NodePolicy, logs};
+use crate::{Crashes, LocalNode, MachineInfo, NodePolicy, logs};
 
 /// What all workers share.
 pub(crate) struct Dependencies {
-    pub(crate) node: Arc<Node>,
+    pub(crate) node: Arc<LocalNode>,
     pub(crate) policy: NodePolicy,
     pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(crate) machine: watch::Receiver<MachineInfo>,

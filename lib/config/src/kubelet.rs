@@ -59,13 +59,13 @@ settings! {
 settings! {
     /// What pods may use of the host. An `Option` that is `None` does not restrict an API server's pods.
     pub struct AdmissionConfig {
-        /// Allow privileged containers [default: false]
+        /// Allow privileged containers [default: only for an API server's pods]
         allow_privileged: Option<bool>,
-        /// The pod sources that may use the host's network; * for all [default: file,mesos]
+        /// The pod sources that may use the host's network; * for all [default: file,mesos,api]
         host_network_sources: Option<Sources>,
-        /// The pod sources that may use the host's PID namespace [default: file,mesos]
+        /// The pod sources that may use the host's PID namespace [default: file,mesos,api]
         host_pid_sources: Option<Sources>,
-        /// The pod sources that may use the host's IPC namespace [default: file,mesos]
+        /// The pod sources that may use the host's IPC namespace [default: file,mesos,api]
         host_ipc_sources: Option<Sources>,
         /// Sysctls that pods may set besides the safe ones; a name may end in *
         #[flag(value_name = "NAME,...", is_comma_separated)]

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{self as api, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client};
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use serde_json::json;
 use tokio::sync::mpsc;
 
@@ -27,9 +27,9 @@ const POD_START_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum InvolvedObject {
-    Pod { name: PodName, uid: PodUid, field_path: Option<String> },
+    Pod { name: NamespacedName, uid: PodUid, field_path: Option<String> },
     Node(String),
-    Claim { name: PodName, uid: String },
+    Claim { name: NamespacedName, uid: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

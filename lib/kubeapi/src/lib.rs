@@ -22,4 +22,4 @@ mod watch;
 
 pub use connection::{Connection, Rate};
 pub use errors::{explain, is_conflict_or_not_found, is_credential_failure, retry_transient, status_code};
-pub use watch::{Watched, is_older_version, revision, watch, watch_as};
+pub use watch::{Watched, is_older_version, resource_version_number, watch, watch_as};

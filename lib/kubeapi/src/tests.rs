@@ -8,7 +8,9 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{Connection, Rate, Watched, explain, is_credential_failure, pods, revision, status_code, watch};
+use crate::{
+    Connection, Rate, Watched, explain, is_credential_failure, pods, resource_version_number, status_code, watch,
+};
 
 async fn connect() -> (TcpListener, Connection) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -47,7 +49,7 @@ async fn a_watch_that_fails_or_is_told_to_relist_lists_again_and_delivers_older_
     };
     let lists =
         watch(Api::<Pod>::all(connection.client(Rate::UNLIMITED)), "").filter_map(async |watched| match watched {
-            Watched::Listed(pods) => revision(&pods[0]),
+            Watched::Listed(pods) => resource_version_number(&pods[0]),
             _ => None,
         });
     assert_eq!(tokio::join!(server, lists.take(3).collect::<Vec<_>>()).1, [90, 50, 10]);
@@ -87,7 +89,7 @@ async fn a_401_is_a_credential_failure_and_a_403_is_not() {
 async fn a_status_patch_that_meets_another_uid_finds_the_pod_gone() {
     let (listener, connection) = connect().await;
     let (client, uid) = (connection.client(Rate::UNLIMITED), mesolet_pod::PodUid::new("u").unwrap());
-    let name = mesolet_pod::PodName { namespace: "n".into(), name: "p".into() };
+    let name = mesolet_pod::NamespacedName { namespace: "n".into(), name: "p".into() };
     for (field, is_gone) in [("metadata.uid", true), ("status.phase", false)] {
         let details = json!({"causes": [{"reason": "FieldValueInvalid", "message": "Invalid value", "field": field}]});
         let refusal = json!({"kind": "Status", "status": "Failure", "code": 422, "details": details}).to_string();

@@ -24,7 +24,7 @@ pub enum Watched<K> {
 }
 
 /// The object's resource version as a number. It rises with each write, and falls when etcd is restored.
-pub fn revision(object: &impl Resource) -> Option<u128> {
+pub fn resource_version_number(object: &impl Resource) -> Option<u128> {
     object.meta().resource_version.as_ref()?.parse().ok()
 }
 

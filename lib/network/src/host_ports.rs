@@ -7,7 +7,7 @@ use std::fmt;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 
-use mesolet_pod::PodName;
+use mesolet_pod::NamespacedName;
 use serde::{Deserialize, Serialize};
 
 /// The label or annotation in which a sandbox carries its [`claim`], for other nodes on the same runtime to see.
@@ -48,7 +48,7 @@ struct PortClaim {
 }
 
 /// The value for [`CLAIM_KEY`]. `None` if there are no ports.
-pub fn claim(pod: &PodName, ports: Vec<PortMapping>) -> Option<String> {
+pub fn claim(pod: &NamespacedName, ports: Vec<PortMapping>) -> Option<String> {
     if ports.is_empty() { None } else { serde_json::to_string(&PortClaim { pod: pod.to_string(), ports }).ok() }
 }
 

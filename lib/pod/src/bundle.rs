@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 
 use crate::PodUid;
 
-/// A defaulted, valid pod with an identity. Cheap to clone.
+/// A defaulted, valid pod with its UID, and the ConfigMaps and Secrets that came with it. Cheap to clone.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodBundle {
     uid: PodUid,

@@ -51,14 +51,14 @@ impl fmt::Display for PodUid {
     }
 }
 
-/// The name that at most one pod has at a time. Shown as `namespace/name`.
+/// The name of a pod or another namespaced object. At most one object of a kind has it at a time. Shown as `namespace/name`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct PodName {
+pub struct NamespacedName {
     pub namespace: String,
     pub name: String,
 }
 
-impl fmt::Display for PodName {
+impl fmt::Display for NamespacedName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.namespace, self.name)
     }

@@ -31,7 +31,7 @@ mod validate;
 pub use bundle::{PodBundle, ReferencedObjects};
 pub(crate) use defaults::apply_defaults;
 pub use fingerprint::stable_uid;
-pub use ids::{InvalidUid, PodName, PodUid};
+pub use ids::{InvalidUid, NamespacedName, PodUid};
 pub use pod_ext::{PodExt, RestartPolicy, ephemeral_containers, is_sidecar};
 pub use problem::{FieldPath, Problem, Problems, printable};
 pub use quantity::{Bytes, InvalidQuantity, Mebibytes, Millicpus, Quantity};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Container, EphemeralContainer, Pod, PodSpec};
 
-use crate::PodName;
+use crate::NamespacedName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RestartPolicy {
@@ -15,7 +15,7 @@ pub enum RestartPolicy {
 }
 
 pub trait PodExt {
-    fn full_name(&self) -> PodName;
+    fn full_name(&self) -> NamespacedName;
     /// An empty spec if the pod has none.
     fn pod_spec(&self) -> &PodSpec;
 
@@ -53,8 +53,8 @@ pub trait PodExt {
 }
 
 impl PodExt for Pod {
-    fn full_name(&self) -> PodName {
-        PodName {
+    fn full_name(&self) -> NamespacedName {
+        NamespacedName {
             namespace: self.metadata.namespace.clone().unwrap_or_else(|| "default".to_owned()),
             name: self.metadata.name.clone().unwrap_or_default(),
         }

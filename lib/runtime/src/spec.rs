@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use mesolet_network::host_ports::{self, PortMapping};
-use mesolet_pod::{Bytes, PodName, PodUid};
+use mesolet_pod::{Bytes, NamespacedName, PodUid};
 
 macro_rules! id {
     ($name:ident) => {
@@ -28,7 +28,7 @@ pub type Labels = BTreeMap<String, String>;
 /// The namespaces that a pod's containers share.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SandboxSpec {
-    pub pod: PodName,
+    pub pod: NamespacedName,
     pub uid: PodUid,
     /// Makes the name unique on a runtime that several nodes share.
     pub node_key: String,

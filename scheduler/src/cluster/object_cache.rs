@@ -8,7 +8,7 @@ use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Resource, ResourceExt};
 use mesolet_kubeapi::Watched;
 use mesolet_placement::VolumeBinding;
-use mesolet_pod::PodName;
+use mesolet_pod::NamespacedName;
 
 use crate::core::Core;
 
@@ -21,7 +21,7 @@ pub(crate) enum ObjectEvent {
     Budget(Watched<PodDisruptionBudget>),
 }
 
-type ByName<K> = BTreeMap<PodName, K>;
+type ByName<K> = BTreeMap<NamespacedName, K>;
 
 /// The objects as the API server has them. The placer's copies are ahead of these while a claim is being bound.
 #[derive(Default)]
@@ -34,12 +34,12 @@ pub(super) struct ObjectCache {
 }
 
 /// The namespace is empty for an object that has none.
-pub(super) fn full_name(object: &impl Resource) -> PodName {
-    PodName { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
+pub(super) fn full_name(object: &impl Resource) -> NamespacedName {
+    NamespacedName { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
 }
 
 /// Updates `known`, and calls `notify` for each object that has changed, with `None` for a deleted one.
-fn apply<K: Resource>(known: &mut ByName<K>, watched: Watched<K>, mut notify: impl FnMut(&PodName, Option<&K>)) {
+fn apply<K: Resource>(known: &mut ByName<K>, watched: Watched<K>, mut notify: impl FnMut(&NamespacedName, Option<&K>)) {
     match watched {
         Watched::Listed(objects) => {
             let former =

@@ -9,14 +9,19 @@ use mesolet_contract::TaskId;
 use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
 use mesolet_kubeapi::{lease, pods, status_code};
 use mesolet_placement::VolumeBinding;
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
 use super::nodes::NodeWrite;
 use super::pods::PodWrite;
 
-pub(super) async fn pod(client: Client, name: &PodName, uid: &PodUid, write: &PodWrite) -> kube::Result<Option<Pod>> {
+pub(super) async fn pod(
+    client: Client,
+    name: &NamespacedName,
+    uid: &PodUid,
+    write: &PodWrite,
+) -> kube::Result<Option<Pod>> {
     let api = Api::<Pod>::namespaced(client.clone(), &name.namespace);
     // The UID is a precondition: another pod may have taken the name.
     let metadata = |task: &TaskId, agent: &AgentId| json!({"name": name.name, "uid": uid, "annotations": {TASK_ID: task, AGENT_ID: agent.as_str()}});

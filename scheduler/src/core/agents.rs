@@ -88,7 +88,7 @@ pub(crate) fn agent_node(hostname: &str, port: u16, attributes: &[Attribute], do
         };
         labels.insert(format!("{ATTRIBUTE_PREFIX}{}", attribute.name), value);
     }
-    Node::unregistered(name, &labels)
+    Node::without_object(name, &labels)
 }
 
 impl Executor {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use mesolet_daemon::Backoff;
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 
 use super::outbox::{Outbox, Timer};
 use super::queue::{PodEntry, PodQueue};
@@ -18,7 +18,7 @@ const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
 const BACKOFF: Backoff = Backoff::new(Duration::from_secs(15), Duration::from_secs(120));
 
 #[derive(Default)]
-pub(super) struct Gangs(BTreeMap<PodName, Gang>);
+pub(super) struct Gangs(BTreeMap<NamespacedName, Gang>);
 
 struct Gang {
     members: BTreeSet<PodUid>,
@@ -58,13 +58,13 @@ impl Gangs {
     }
 
     /// The pod's gang, if that has not started.
-    pub(super) fn unstarted<'a>(&self, pod: &'a PodEntry, tasks: &TaskTable) -> Option<&'a PodName> {
+    pub(super) fn unstarted<'a>(&self, pod: &'a PodEntry, tasks: &TaskTable) -> Option<&'a NamespacedName> {
         let group = &pod.gang()?.group;
         self.0.get(group)?.members.iter().all(|member| tasks.id_of_pod(member).is_none()).then_some(group)
     }
 
     /// The members that wait for an offer, in the queue's order, and how many must launch.
-    pub(super) fn waiting_members(&self, group: &PodName, pods: &PodQueue) -> (Vec<PodUid>, usize) {
+    pub(super) fn waiting_members(&self, group: &NamespacedName, pods: &PodQueue) -> (Vec<PodUid>, usize) {
         let members = self.0.get(group).into_iter().flat_map(|gang| &gang.members);
         let mut members: Vec<_> = members.filter_map(|uid| pods.get(uid)).collect();
         let min_size = members.iter().filter_map(|pod| Some(pod.gang()?.min_size)).max().unwrap_or_default();
@@ -73,14 +73,20 @@ impl Gangs {
         (members.iter().map(|pod| pod.bundle.uid().clone()).collect(), min_size)
     }
 
-    pub(super) fn handle_launched(&mut self, group: &PodName, fitted: usize, out: &mut Outbox) {
+    pub(super) fn handle_launched(&mut self, group: &NamespacedName, fitted: usize, out: &mut Outbox) {
         let Some(gang) = self.0.get_mut(group) else { return };
         (gang.phase, gang.backoff, gang.fitted) = (GangPhase::Ready, BACKOFF, fitted);
         out.timers.cancel(&Timer::Gang(group.clone()));
     }
 
     /// Too few members have fitted the offers. Returns whether the gang keeps their offers and waits for more.
-    pub(super) fn handle_too_few(&mut self, now: Instant, group: &PodName, fitted: usize, out: &mut Outbox) -> bool {
+    pub(super) fn handle_too_few(
+        &mut self,
+        now: Instant,
+        group: &NamespacedName,
+        fitted: usize,
+        out: &mut Outbox,
+    ) -> bool {
         let Some(gang) = self.0.get_mut(group) else { return false };
         gang.fitted = fitted;
         if gang.phase == GangPhase::Ready && fitted > 0 {
@@ -91,7 +97,7 @@ impl Gangs {
     }
 
     /// Returns the gang's new phase.
-    pub(super) fn handle_timer(&mut self, now: Instant, group: &PodName, out: &mut Outbox) -> Option<GangPhase> {
+    pub(super) fn handle_timer(&mut self, now: Instant, group: &NamespacedName, out: &mut Outbox) -> Option<GangPhase> {
         let gang = self.0.get_mut(group)?;
         if gang.phase == GangPhase::Holding {
             gang.phase = GangPhase::BackingOff;

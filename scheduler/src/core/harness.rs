@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
-use mesolet_contract::{ExecutorSpec, KubeletSettings, Program};
+use mesolet_contract::{EncodedKubeletConfig, ExecutorSpec, Program};
 use mesolet_placement::{DryRun, PodInfo};
-use mesolet_pod::{PodBundle, PodName, PodUid, ReferencedObjects};
+use mesolet_pod::{NamespacedName, PodBundle, PodUid, ReferencedObjects};
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::response::get_agents;
 use mesolet_proto::v1::{AgentId, AgentInfo, FrameworkId, Offer, OfferId};
@@ -29,7 +29,7 @@ pub struct PlacementHarness {
 
 impl PlacementHarness {
     pub fn new(policy: Policy, now: Instant) -> Self {
-        let (program, settings) = (Program::Installed("mesolet".to_owned()), KubeletSettings::default());
+        let (program, settings) = (Program::Installed("mesolet".to_owned()), EncodedKubeletConfig::default());
         let executor = ExecutorSpec { program, args: Vec::new(), shutdown_grace: Duration::ZERO };
         let launch_config = LaunchConfig { executor, settings, output_to_sandbox: false, rollout: None };
         let mut core = Core::new(policy, launch_config, Some(FrameworkId::new("rehearsal")), None, 0);
@@ -53,7 +53,7 @@ impl PlacementHarness {
 
     pub fn set_claim(&mut self, claim: PersistentVolumeClaim) {
         let (namespace, name) = (claim.metadata.namespace.clone(), claim.metadata.name.clone());
-        let name = PodName { namespace: namespace.unwrap_or_default(), name: name.unwrap_or_default() };
+        let name = NamespacedName { namespace: namespace.unwrap_or_default(), name: name.unwrap_or_default() };
         self.core.placer.set_claim(&name, Some(claim));
     }
 

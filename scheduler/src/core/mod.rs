@@ -52,7 +52,7 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use mesolet_contract::Program;
 use mesolet_placement::{DisruptionBudgets, Placer};
-use mesolet_pod::PodName;
+use mesolet_pod::NamespacedName;
 use mesolet_proto::v1::scheduler::{Event, event};
 use mesolet_proto::v1::{AgentId, FrameworkId};
 
@@ -161,7 +161,7 @@ impl Core {
         &mut self.placer
     }
 
-    pub(crate) fn set_budget(&mut self, name: &PodName, budget: Option<&PodDisruptionBudget>) {
+    pub(crate) fn set_budget(&mut self, name: &NamespacedName, budget: Option<&PodDisruptionBudget>) {
         self.budgets.set(name, budget);
     }
 

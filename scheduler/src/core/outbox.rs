@@ -7,7 +7,7 @@ use std::time::Duration;
 use mesolet_contract::{StatusSummary, StatusUpdate, TaskId};
 use mesolet_placement::{Explanation, Node, VolumeBinding};
 use mesolet_pod::requests::HostPort;
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_proto::v1::scheduler::{Call, call};
 use mesolet_proto::v1::{AgentId, ExecutorId, Filters, FrameworkId, OfferId, TaskState, Url};
 use serde::Serialize;
@@ -44,7 +44,7 @@ pub(super) enum Timer {
     QueryExecutor(AgentId),
     Sweep(AgentId),
     Nomination(AgentId),
-    Gang(PodName),
+    Gang(NamespacedName),
     AssumedPod(PodUid),
 }
 
@@ -144,14 +144,14 @@ pub(crate) enum Notice {
     /// An earlier scheduler launched this task, and died before it bound the pod.
     Adopted(Launch),
     /// The reason why a pod has no task has changed.
-    Pending(PodUid, PodName, Explanation),
+    Pending(PodUid, NamespacedName, Explanation),
     /// The caller must write these. Their pod is launched once its claims are bound.
     BindVolumes(Vec<VolumeBinding>),
     /// The task's `ACCEPT` is among the actions.
     Launched(Launch, Box<LaunchDetails>),
     /// A status that is not terminal.
     StatusUpdate(TaskId, Box<StatusUpdate>),
-    /// A *false start*: a task ended before its pod ran, and the pod is placed again. `executor_at_fault` says that
+    /// A task ended before its pod ran, and the pod is placed again. `executor_at_fault` says that
     /// the cause is not a race, so the same launch would fail again.
     LaunchFailed { task: TaskId, message: String, executor_at_fault: bool, executor_died: bool },
     /// The pod keeps running, without its latest change.

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::Envelope;
 use mesolet_daemon::Backoff;
 use mesolet_placement::{Explanation, PodInfo};
-use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, Problem, support};
+use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid, Problem, support};
 use mesolet_proto::v1::AgentId;
 
 use super::outbox::{Notice, Outbox, Timer};
@@ -205,7 +205,7 @@ pub(super) struct PreparedPod {
 }
 
 pub(super) struct GangMembership {
-    pub(super) group: PodName,
+    pub(super) group: NamespacedName,
     pub(super) min_size: usize,
 }
 
@@ -246,6 +246,6 @@ impl GangMembership {
         let lookup = |key: &str| [annotations, labels].into_iter().flatten().find_map(|all| all.get(key));
         let min_size = MIN_SIZE_KEYS.into_iter().find_map(lookup).and_then(|size| size.parse::<usize>().ok());
         let min_size = min_size.filter(|size| *size > 0).ok_or(InvalidPod::NoGangSize)?;
-        Ok(Some(Self { group: PodName { name: name.clone(), ..pod.full_name() }, min_size }))
+        Ok(Some(Self { group: NamespacedName { name: name.clone(), ..pod.full_name() }, min_size }))
     }
 }

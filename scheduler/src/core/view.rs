@@ -8,7 +8,7 @@ use std::time::Instant;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::{StatusSummary, TaskId};
 use mesolet_placement::{Explanation, Node};
-use mesolet_pod::{Mebibytes, Millicpus, PodExt, PodName, PodUid};
+use mesolet_pod::{Mebibytes, Millicpus, NamespacedName, PodExt, PodUid};
 use mesolet_proto::resources::{CPUS, DISK, MEM, Resources};
 use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId, TaskState};
 use serde::{Serialize, Serializer};
@@ -27,7 +27,7 @@ pub(crate) struct View {
 #[derive(Debug, Serialize)]
 pub(crate) struct PodView {
     #[serde(flatten)]
-    pub(crate) name: PodName,
+    pub(crate) name: NamespacedName,
     pub(crate) uid: Option<PodUid>,
     pub(crate) state: PodState,
     pub(crate) task: Option<TaskId>,
@@ -42,7 +42,7 @@ pub(crate) enum PodState {
     Pending,
     Launched,
     /// Waiting to be restarted.
-    Resting,
+    BackingOff,
     Succeeded,
     Failed,
 }

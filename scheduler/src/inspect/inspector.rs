@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use mesolet_contract::DefaultRequests;
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_proto::client::MasterClient;
 use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
@@ -67,12 +67,12 @@ impl Inspector {
     }
 
     /// The latest ended pod with this name, which only the history still has.
-    pub async fn ended_pod(&self, name: PodName) -> Answer<Option<PodSnapshot>> {
+    pub async fn ended_pod(&self, name: NamespacedName) -> Answer<Option<PodSnapshot>> {
         self.query(move |state| PodSnapshot::of_ended(state.history, name)).await
     }
 
     /// With no `uid`, the merged timelines of all pods that have had the name.
-    pub async fn timeline(&self, name: PodName, uid: Option<PodUid>) -> Answer<Vec<TimelineEntry>> {
+    pub async fn timeline(&self, name: NamespacedName, uid: Option<PodUid>) -> Answer<Vec<TimelineEntry>> {
         self.query(move |state| state.history.timeline(&name, uid.as_ref())).await
     }
 

@@ -14,6 +14,6 @@ mod metrics;
 mod snapshot;
 
 pub use self::activity::ActivitySeries;
-pub use self::history::{EntrySource, FalseStarts, PodHistory, StartTimes, TimelineEntry};
+pub use self::history::{EntrySource, FailedLaunches, PodHistory, StartTimes, TimelineEntry};
 pub use self::inspector::{Inspector, LeaderInfo, Recorder, Unavailable};
 pub use self::snapshot::{AgentSnapshot, ClusterSnapshot, PodSnapshot, PodStage, TaskSnapshot};

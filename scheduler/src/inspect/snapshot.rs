@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::TaskId;
 use mesolet_placement::Explanation;
-use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodExt, PodUid};
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::TaskState;
 
@@ -45,7 +45,7 @@ pub struct AgentSnapshot {
 }
 
 pub struct PodSnapshot {
-    pub name: PodName,
+    pub name: NamespacedName,
     pub uid: Option<PodUid>,
     /// The API server's object, which has a status, or else the scheduler's copy.
     pub pod: Option<Arc<Pod>>,
@@ -62,9 +62,9 @@ pub enum PodStage {
     /// A manifest's pod has completed.
     Succeeded,
     /// The pod has ended for good with this message, and no API server has it.
-    Ended(String),
+    Terminated(String),
     /// The task has ended, and the API server still has the pod. `has_executor` is whether an executor runs on `agent`.
-    Finished {
+    TaskEnded {
         task: TaskId,
         agent: String,
         has_executor: bool,
@@ -108,9 +108,9 @@ impl LoopState<'_> {
             let stage = match (pod.task.and_then(|id| tasks.remove(&id)), pod.ended, pod.state) {
                 (Some(task), ..) => PodStage::launched(task),
                 (None, None, _) => PodStage::Pending(pod.pending),
-                (None, Some(message), PodState::Resting) => PodStage::Restarting(message),
+                (None, Some(message), PodState::BackingOff) => PodStage::Restarting(message),
                 (None, Some(_), PodState::Succeeded) => PodStage::Succeeded,
-                (None, Some(message), _) => PodStage::Ended(message),
+                (None, Some(message), _) => PodStage::Terminated(message),
             };
             snapshots.extend(self.pod_snapshot(Some(pod.name), uid, stage));
         }
@@ -122,14 +122,14 @@ impl LoopState<'_> {
         let bound = self.api_pods.iter().flat_map(|pods| pods.bindings());
         for (task, agent) in bound.filter(|(task, _)| !live.contains(task.uid())) {
             let has_executor = self.controller.core.has_executor_on(agent);
-            let stage = PodStage::Finished { task: task.clone(), agent: agent.to_string(), has_executor };
+            let stage = PodStage::TaskEnded { task: task.clone(), agent: agent.to_string(), has_executor };
             snapshots.extend(self.pod_snapshot(None, Some(task.uid().clone()), stage));
         }
         snapshots
     }
 
     /// `None` if the pod's name is not known.
-    fn pod_snapshot(&self, name: Option<PodName>, uid: Option<PodUid>, stage: PodStage) -> Option<PodSnapshot> {
+    fn pod_snapshot(&self, name: Option<NamespacedName>, uid: Option<PodUid>, stage: PodStage) -> Option<PodSnapshot> {
         let history = uid.as_ref().and_then(|uid| self.history.get(uid)).cloned();
         let current = |uid| self.api_pods.and_then(|it| it.get(uid)).or_else(|| Some(self.controller.core.pod(uid)?.0));
         let pod = uid.as_ref().and_then(current).or(history.as_ref().map(|history| &history.pod)).cloned();
@@ -152,10 +152,10 @@ impl PodStage {
 }
 
 impl PodSnapshot {
-    pub(super) fn of_ended(history: &History, name: PodName) -> Option<Self> {
+    pub(super) fn of_ended(history: &History, name: NamespacedName) -> Option<Self> {
         let (uid, ended) = history.ended().filter(|(_, ended)| ended.pod.full_name() == name).last()?;
         let (pod, history) = (Some(ended.pod.clone()), Some(ended.clone()));
-        Some(Self { name, uid: Some(uid.clone()), pod, history, stage: PodStage::Ended(String::new()) })
+        Some(Self { name, uid: Some(uid.clone()), pod, history, stage: PodStage::Terminated(String::new()) })
     }
 
     pub fn live_task(&self) -> Option<&TaskSnapshot> {

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use mesolet_contract::TaskId;
 use mesolet_daemon::{DirLock, atomic_file};
 use mesolet_pod::requests::{HostPort, Protocol};
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use serde::{Deserialize, Serialize};
 
@@ -51,7 +51,7 @@ pub(super) struct StoredRun {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Replica {
     /// The manifest's name.
-    pub(super) name: PodName,
+    pub(super) name: NamespacedName,
     /// Set for a static pod.
     #[serde(rename = "home", default, skip_serializing_if = "Option::is_none")]
     pub(super) static_node: Option<StaticPodNode>,

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use mesolet_daemon::Backoff;
 use mesolet_placement::{Node, matches_node};
-use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, RestartPolicy};
+use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid, RestartPolicy};
 use mesolet_podsource::Update;
 use mesolet_proto::v1::{AgentId, TaskState};
 
@@ -52,7 +52,7 @@ pub(crate) struct ManifestController {
     /// Without its runs and sweeps, which `runs` and the core hold.
     journal: Journal,
     /// A kind is absent until its source has sent a snapshot. Until then no pod of that kind is started or stopped.
-    manifests: BTreeMap<ManifestKind, BTreeMap<PodName, PodBundle>>,
+    manifests: BTreeMap<ManifestKind, BTreeMap<NamespacedName, PodBundle>>,
     /// By agent ID.
     nodes: BTreeMap<String, Arc<Node>>,
     runs: BTreeMap<Replica, PodRun>,
@@ -67,9 +67,9 @@ impl Replica {
     }
 
     /// As upstream names a static pod.
-    fn pod_name(&self) -> PodName {
+    fn pod_name(&self) -> NamespacedName {
         let suffix = self.static_node.as_ref().map(|on| format!("-{}", on.node)).unwrap_or_default();
-        PodName { namespace: self.name.namespace.clone(), name: format!("{}{suffix}", self.name.name) }
+        NamespacedName { namespace: self.name.namespace.clone(), name: format!("{}{suffix}", self.name.name) }
     }
 
     fn pod(&self, manifest: &PodBundle, uid: PodUid) -> PodBundle {
@@ -323,7 +323,7 @@ impl ManifestController {
         view.pods.extend(self.runs.iter().filter_map(|(replica, run)| {
             let (uid, state, ended) = match &run.state {
                 RunState::Active { .. } => return None,
-                RunState::BackingOff { ended } => (None, PodState::Resting, ended),
+                RunState::BackingOff { ended } => (None, PodState::BackingOff, ended),
                 RunState::Completed(Completion { uid, succeeded, message, .. }) => {
                     (Some(uid.clone()), if *succeeded { PodState::Succeeded } else { PodState::Failed }, message)
                 }

@@ -137,7 +137,7 @@ fn a_finished_pod_stays_until_it_is_deleted_but_none_runs_with_no_task() {
     let mut node = Node::launched();
     node.watch_update(Update::Upsert(version(bound_to(TASK), "Running")));
     let finished = mesolet_contract::StatusUpdate::new(mesolet_proto::v1::TaskState::TaskFinished, "");
-    node.apply(Event::Report(PodUid::new("u").unwrap(), mesolet_kubelet::Stage::Reclaimed, finished));
+    node.apply(Event::Report(PodUid::new("u").unwrap(), mesolet_kubelet::Stage::Released, finished));
     assert_eq!(node.watch_update(Update::Upsert(version(bound_to(TASK), "Succeeded"))), ["upsert"]);
     assert_eq!(node.watch_update(Update::Snapshot(vec![])), ["remove in 2s"]);
 

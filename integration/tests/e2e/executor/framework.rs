@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use mesolet_contract::output::{self, Entry, Reader};
 use mesolet_contract::{
-    ExecutorResponse, ExecutorSpec, KubeletSettings, Origin, Program, Release, Request, Secrets, StatusUpdate, TaskId,
-    digest, task_info,
+    EncodedKubeletConfig, ExecutorResponse, ExecutorSpec, Origin, Program, Release, Request, Secrets, StatusUpdate,
+    TaskId, digest, task_info,
 };
 use mesolet_integration::{Machine, Mesos, wait_for};
 use mesolet_proto::client::{Auth, ClientEvent, SchedulerClient, Settings};
@@ -167,7 +167,7 @@ impl<'m> Framework<'m> {
             origin: Origin::Path(program.display().to_string()),
             sha256: vec![digest::sha256(fs::File::open(program).unwrap()).unwrap()],
             args: self.spec.args.clone(),
-            settings: KubeletSettings { generation: 1, ..<_>::default() },
+            settings: EncodedKubeletConfig { generation: 1, ..<_>::default() },
             timeout_seconds: 600,
         };
         self.send_message(task, &Request::Upgrade { release, begin: true });

@@ -10,7 +10,7 @@ mod tasks;
 
 use std::path::PathBuf;
 
-use mesolet_contract::{Envelope, KubeletSettings, TaskId};
+use mesolet_contract::{EncodedKubeletConfig, Envelope, TaskId};
 use mesolet_integration::{Machine, ProcessInfo, pod, wait_for};
 use mesolet_pod::{PodExt, PodUid, manifest};
 use serde_json::Value;
@@ -26,7 +26,7 @@ pub(crate) fn envelope(name: &str, spec: Value, referenced_objects: &str) -> (Ta
     let workload = manifest::parse(name, text.as_bytes()).unwrap().workloads.remove(0);
     let bundle = workload.into_bundle(PodUid::new(format!("uid-{name}")).unwrap());
     let id = TaskId::new(bundle.uid().clone(), &bundle.pod().full_name(), 1);
-    (id, Envelope { bundle, settings: KubeletSettings::default(), output_to_sandbox: true, bound_by_api: false })
+    (id, Envelope { bundle, settings: EncodedKubeletConfig::default(), output_to_sandbox: true, bound_by_api: false })
 }
 
 pub(crate) fn supervisor(machine: &Machine) -> ProcessInfo {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use mesolet_integration::{IMAGE, Machine, wait_for};
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_runtime::*;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(90);
@@ -73,7 +73,7 @@ impl<'a> Driver<'a> {
         let dir = self.machine.dir().join("pods").join(name);
         fs::create_dir_all(dir.join("state")).unwrap();
         SandboxSpec {
-            pod: PodName { namespace: "test".into(), name: name.into() },
+            pod: NamespacedName { namespace: "test".into(), name: name.into() },
             uid: PodUid::new(format!("uid-{name}")).unwrap(),
             node_key: "node".into(),
             attempt: 0,

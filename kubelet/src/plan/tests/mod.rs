@@ -116,7 +116,7 @@ fn the_restart_policy_and_the_exit_code_decide_the_phase() {
         let mut world = running(&format!("restartPolicy: {policy}, {ONE}"));
         world.exit_and_run("a", code);
         assert_eq!(world.field("/phase"), phase, "{policy} {code}");
-        assert_eq!(world.planner.stage, if phase == "Running" { Stage::Running } else { Stage::Reclaimed });
+        assert_eq!(world.planner.stage, if phase == "Running" { Stage::Running } else { Stage::Released });
     }
 }
 

@@ -192,7 +192,7 @@ proptest! {
             }
             prop_assert!(pod.containers().iter().any(|container| world.running_id(&container.name).is_some()));
         } else {
-            prop_assert_eq!(stage, Stage::Reclaimed);
+            prop_assert_eq!(stage, Stage::Released);
             prop_assert_ne!(pod.restart_policy(), RestartPolicy::Always);
         }
     }

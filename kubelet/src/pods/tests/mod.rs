@@ -46,7 +46,7 @@ fn a_pod_that_does_not_fit_is_rejected_unless_a_stopping_pod_will_make_room() {
     model.remove("a1", 30);
     model.upsert("d1");
     assert_eq!(model.admission("d1"), None);
-    model.report("a1", Stage::Reclaimed);
+    model.report("a1", Stage::Released);
     assert_eq!(model.admission("d1"), Some(Ok(())));
 }
 
@@ -68,7 +68,7 @@ fn a_pod_that_ends_while_it_waits_for_admission_takes_no_resources() {
     model.upsert("b1");
     model.remove("a1", 30);
     model.upsert("c1");
-    model.report("c1", Stage::Reclaimed);
+    model.report("c1", Stage::Released);
     model.finish("a1");
     model.upsert("d1");
     assert_eq!(model.admission("d1"), Some(Ok(())));

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mesolet_pod::{PodBundle, PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodBundle, PodUid};
 use mesolet_podsource::{Removal, Source};
 use serde_json::json;
 use tokio::sync::watch;
@@ -50,8 +50,8 @@ fn pod_uid(uid: &str) -> PodUid {
     PodUid::new(uid).unwrap()
 }
 
-fn name(uid: &str) -> PodName {
-    PodName { namespace: "default".to_owned(), name: uid[..1].to_lowercase() }
+fn name(uid: &str) -> NamespacedName {
+    NamespacedName { namespace: "default".to_owned(), name: uid[..1].to_lowercase() }
 }
 
 pub(super) fn source(uid: &str) -> Source {
@@ -209,7 +209,7 @@ impl Model {
     }
 
     fn deliver(&mut self, uid: &str, message: Message) {
-        let holds_resources = |worker: &&Worker| worker.admission == Some(Ok(())) && worker.stage < Stage::Reclaimed;
+        let holds_resources = |worker: &&Worker| worker.admission == Some(Ok(())) && worker.stage < Stage::Released;
         let holders = self.workers.values().filter(holds_resources).count();
         let worker = self.workers.get_mut(uid).expect("a message for a pod with no worker");
         match message {

@@ -27,7 +27,7 @@ enum Event {
 
 fn event() -> impl Strategy<Value = Event> {
     let (uid, api_uid) = (|| select(UIDS), || select(&UIDS[4..]));
-    let stage = select(&[Stage::Running, Stage::Stopping, Stage::Reclaimed][..]);
+    let stage = select(&[Stage::Running, Stage::Stopping, Stage::Released][..]);
     prop_oneof![
         60 => uid().prop_map(Event::Upsert),
         20 => api_uid().prop_map(Event::UpsertUnbound),
@@ -89,7 +89,7 @@ fn settle(model: &mut Model) {
         model.finish(uid);
     }
     while let Some((uid, _)) = model.workers.iter().find(|(_, worker)| worker.stage == Stage::Stopping) {
-        model.report(&uid.clone(), Stage::Reclaimed);
+        model.report(&uid.clone(), Stage::Released);
     }
 }
 
@@ -117,7 +117,7 @@ proptest! {
         if !sources.is_shutting_down {
             prop_assert_eq!(BTreeSet::from_iter(model.workers.keys().map(String::as_str)), sources.wanted);
             for (uid, worker) in &model.workers {
-                prop_assert!(worker.admission.is_some() || worker.stage == Stage::Reclaimed, "{} still waits", uid);
+                prop_assert!(worker.admission.is_some() || worker.stage == Stage::Released, "{} still waits", uid);
             }
         }
 

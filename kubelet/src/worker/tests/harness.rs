@@ -29,7 +29,7 @@ use crate::report::ReportStore;
 use crate::sync::lock;
 use crate::throttle::Throttle;
 use crate::worker::Dependencies;
-use crate::{Capacity, Crashes, Error, MachineInfo, Node, NodePolicy, PodReport, Stage, testing};
+use crate::{Capacity, Crashes, Error, LocalNode, MachineInfo, NodePolicy, PodReport, Stage, testing};
 
 /// A pod spec with one container, `main`.
 pub(super) const ONE: &str = "containers: [{name: main, image: 'i:1'}]";
@@ -81,7 +81,7 @@ impl PodCgroups for FakeCgroups {
 pub(super) struct TestNode {
     pub(super) runtime: Arc<FakeRuntime>,
     pub(super) cgroups: Arc<FakeCgroups>,
-    pub(super) node: Arc<Node>,
+    pub(super) node: Arc<LocalNode>,
     pub(super) flags: Vec<(&'static str, &'static str)>,
     pub(super) policy: NodePolicy,
     /// The exec probes and hooks that fail, by the first word of their command.
@@ -137,7 +137,7 @@ impl TestNode {
         Self {
             runtime,
             cgroups: Arc::default(),
-            node: Arc::new(Node::in_dir(dir.path())),
+            node: Arc::new(LocalNode::in_dir(dir.path())),
             flags: vec![("resolv-conf", "")],
             policy: NodePolicy { sync_checkpoints: false, ..NodePolicy::default() },
             failing_commands,

@@ -142,7 +142,7 @@ async fn a_job_is_retried_until_it_succeeds_and_then_its_sidecar_is_stopped() {
 async fn a_finished_pod_releases_its_sandbox_and_cgroup_but_keeps_its_logs() {
     let node = TestNode::running(JOB).await;
     node.exit("main", 0).await;
-    assert_eq!(node.stage("p"), Some(Stage::Reclaimed));
+    assert_eq!(node.stage("p"), Some(Stage::Released));
     assert!(!node.runtime.sandboxes()[0].status.ready && node.cgroups.pods.lock().unwrap().is_empty());
     assert!(node.container("main").log.exists());
 }

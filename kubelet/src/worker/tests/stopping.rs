@@ -119,7 +119,7 @@ async fn an_evicted_pod_fails_with_the_disruption_condition() {
     assert_eq!(["phase", "reason", "message"].map(|it| node.status("p")[it].clone()), ["Failed", "Evicted", "no disk"]);
     assert_eq!(
         (&node.condition("DisruptionTarget")["status"], node.stage("p")),
-        (&"True".into(), Some(Stage::Reclaimed))
+        (&"True".into(), Some(Stage::Released))
     );
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use mesolet_daemon::{atomic_file, ignore_not_found};
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -33,7 +33,7 @@ pub struct Sandbox<'a> {
     pub id: &'a str,
     /// The process that holds its network namespace.
     pub pid: i64,
-    pub pod: &'a PodName,
+    pub pod: &'a NamespacedName,
     pub uid: &'a PodUid,
     pub ports: Vec<PortMapping>,
     pub state_dir: &'a Path,

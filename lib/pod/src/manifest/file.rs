@@ -13,7 +13,7 @@ use super::tree::{Value, YamlNode};
 use super::{Diagnostic, Errors, MAX_ITEMS, MAX_OBJECTS, Origin, Workload, yaml};
 use crate::fingerprint::name_suffix;
 use crate::problem::{Segment, nearest, quoted};
-use crate::{FieldPath, PodExt, PodName, Problem, ReferencedObjects, apply_defaults, support, validate};
+use crate::{FieldPath, NamespacedName, PodExt, Problem, ReferencedObjects, apply_defaults, support, validate};
 
 /// A file whose pods are all valid. [`combine`](super::combine) adds the ConfigMaps and Secrets that they refer to.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,7 +28,7 @@ pub struct File {
 /// A ConfigMap or a Secret. An invalid one affects only the pods that refer to it.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Referable<T> {
-    pub(super) name: PodName,
+    pub(super) name: NamespacedName,
     pub(super) origin: Origin,
     pub(super) object: Result<T, Vec<Diagnostic>>,
 }
@@ -178,7 +178,7 @@ impl FileReader<'_> {
     {
         let field = |key| object.node.get("metadata")?.get(key)?.text().filter(|text| !text.is_empty());
         let (namespace, name) = (field("namespace").unwrap_or("default"), field("name").unwrap_or_default());
-        let name = PodName { namespace: namespace.to_owned(), name: name.to_owned() };
+        let name = NamespacedName { namespace: namespace.to_owned(), name: name.to_owned() };
         let (mut decoded, report) = decode::<T>(object.node);
         let content = ["data", "binaryData", "stringData"].map(|key| FieldPath::of(&[key]));
         let is_content = |error: &Problem| content.iter().any(|key| error.path.starts_with(key));

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::file::Referable;
 use super::{Diagnostic, File, Manifests, Workload};
 use crate::problem::quoted;
-use crate::{PodExt, PodName};
+use crate::{NamespacedName, PodExt};
 
 /// Every pod gets its own copies, so without a limit a small file could fill the memory.
 const MAX_COPIED_BYTES: usize = 256 << 20;
@@ -31,7 +31,7 @@ pub fn combine<'a>(files: impl IntoIterator<Item = &'a File>) -> Manifests {
 struct ObjectIndex<'a, T> {
     kind: &'static str,
     /// Each with its size.
-    objects: BTreeMap<&'a PodName, (&'a Referable<T>, usize)>,
+    objects: BTreeMap<&'a NamespacedName, (&'a Referable<T>, usize)>,
 }
 
 impl<'a, T: Clone + serde::Serialize> ObjectIndex<'a, T> {
@@ -54,7 +54,7 @@ impl<'a, T: Clone + serde::Serialize> ObjectIndex<'a, T> {
         let mut copies = Vec::new();
         for (name, necessity) in wanted {
             let shown = quoted(&name);
-            match (self.objects.get(&PodName { namespace: namespace.clone(), name }), necessity) {
+            match (self.objects.get(&NamespacedName { namespace: namespace.clone(), name }), necessity) {
                 (Some((Referable { object: Ok(object), .. }, size)), _) if size <= budget => {
                     *budget -= size;
                     copies.push(object.clone());

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
-use mesolet_pod::{PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodUid};
 
 use super::*;
 use crate::{
@@ -20,7 +20,7 @@ impl Fixture {
         let (runtime, dir) = (FakeRuntime::default(), tempfile::tempdir().unwrap());
         runtime.add_image("busybox");
         let spec = SandboxSpec {
-            pod: PodName { namespace: "test".into(), name: "web".into() },
+            pod: NamespacedName { namespace: "test".into(), name: "web".into() },
             uid: PodUid::new("uid".to_owned()).unwrap(),
             node_key: "node".into(),
             attempt: 0,

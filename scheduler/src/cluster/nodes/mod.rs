@@ -231,7 +231,7 @@ impl NodeController {
                     *until = if node.has_not_ready_taint { soon + RENEWAL_PERIOD } else { soon.min(*until) };
                 }
                 tracked.reserved_until.take_if(|until| now >= *until);
-                core.placer().reserve_for_daemons(name, tracked.reserved_until.is_some());
+                core.placer().reserve_for_daemon_sets(name, tracked.reserved_until.is_some());
                 if let Some(until) = tracked.reserved_until {
                     self.timers.set_no_later_than(name.to_owned(), until);
                 }

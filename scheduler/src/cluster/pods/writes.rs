@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::TaskId;
-use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodExt, PodUid};
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
@@ -33,7 +33,11 @@ pub(crate) type PodWritten = (PodUid, PodWrite, WriteResult<Pod>);
 
 impl PodController {
     /// The caller sends the write, and then calls [`Self::handle_written`].
-    pub(crate) fn poll_write(&mut self, now: Instant, nodes: &NodeController) -> Option<(PodUid, (PodName, PodWrite))> {
+    pub(crate) fn poll_write(
+        &mut self,
+        now: Instant,
+        nodes: &NodeController,
+    ) -> Option<(PodUid, (NamespacedName, PodWrite))> {
         self.queue.next(now, |uid| {
             let tracked = self.pods.get(uid)?;
             if let TaskPhase::Launched { launch, .. } = &tracked.phase

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use mesolet_contract::{TaskId, advertise, sweep, task_info};
 use mesolet_placement::{DryRun, UnschedulableReason};
-use mesolet_pod::{PodExt, PodName};
+use mesolet_pod::{NamespacedName, PodExt};
 use mesolet_proto::v1::{AgentId, ExecutorInfo, Offer, TaskInfo};
 
 use crate::core::assumed::ASSUME_TIMEOUT;
@@ -133,7 +133,7 @@ impl Core {
 
     /// Commits the launches of a gang only if enough of its members fit. Volume bindings are committed either way, since
     /// no member with an unbound claim could ever launch otherwise.
-    fn place_gang(&mut self, now: Instant, group: &PodName, cycle: &mut Cycle) {
+    fn place_gang(&mut self, now: Instant, group: &NamespacedName, cycle: &mut Cycle) {
         let (members, min_size) = self.gangs.waiting_members(group, &self.pods);
         if members.len() < min_size {
             return;
@@ -151,7 +151,7 @@ impl Core {
         bindings.into_iter().for_each(|assignment| self.commit(now, assignment, cycle));
     }
 
-    pub(in crate::core) fn handle_gang_timer(&mut self, now: Instant, group: &PodName) {
+    pub(in crate::core) fn handle_gang_timer(&mut self, now: Instant, group: &NamespacedName) {
         match self.gangs.handle_timer(now, group, &mut self.out) {
             // The agents that were declined one by one may be enough together.
             Some(GangPhase::Ready) => self.request_offers(now),

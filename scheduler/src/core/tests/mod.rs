@@ -12,7 +12,7 @@ mod tasks;
 
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{ContainerState, ContainerSummary, ExecutorSpec, KubeletSettings, Program, Role};
+use mesolet_contract::{ContainerRole, ContainerState, ContainerSummary, EncodedKubeletConfig, ExecutorSpec, Program};
 use mesolet_pod::{PodBundle, PodUid, ReferencedObjects};
 use mesolet_proto::resources::{Resources, parse_resources};
 use mesolet_proto::v1::master::response::{get_agents, get_executors};
@@ -34,7 +34,7 @@ pub(crate) fn launch_config(generation: u64) -> LaunchConfig {
     let executor = ExecutorSpec { program, args: vec![format!("--{generation}")], shutdown_grace: Duration::ZERO };
     LaunchConfig {
         executor,
-        settings: KubeletSettings { generation, ..<_>::default() },
+        settings: EncodedKubeletConfig { generation, ..<_>::default() },
         output_to_sandbox: false,
         rollout: None,
     }
@@ -48,7 +48,7 @@ pub(crate) fn bundle(name: &str, uid: &str, mut metadata: Value, spec: Value) ->
 
 pub(crate) fn running_container() -> ContainerSummary {
     let (name, state) = ("c".to_owned(), ContainerState::Running);
-    ContainerSummary { name, role: Role::Main, id: None, restarts: 0, ready: true, state, last_exit: None }
+    ContainerSummary { name, role: ContainerRole::Main, id: None, restarts: 0, ready: true, state, last_exit: None }
 }
 
 pub(crate) mod events {

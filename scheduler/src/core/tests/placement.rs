@@ -188,9 +188,9 @@ fn a_daemon_goes_before_older_pods_and_has_a_new_node_to_itself() {
     let named = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["a"]}]});
     let daemon = pod("d", json!({"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [named]}}}}));
     let mut cluster = cluster(&["a"]);
-    cluster.core.placer().reserve_for_daemons("a", true);
+    cluster.core.placer().reserve_for_daemon_sets("a", true);
     assert_eq!((cluster.feasible(pod("p", json!({}))).len(), cluster.feasible(daemon.clone()).len()), (0, 1));
-    cluster.core.placer().reserve_for_daemons("a", false);
+    cluster.core.placer().reserve_for_daemon_sets("a", false);
     assert_eq!(cluster.place([requesting(json!({"cpu": "3900m"})), daemon]), [None, Some("a".to_owned())]);
 }
 

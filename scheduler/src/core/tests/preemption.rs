@@ -62,7 +62,7 @@ fn preemption_prefers_a_more_important_victim_to_breaking_a_budget() {
         let status =
             json!({"disruptionsAllowed": allowed, "currentHealthy": 1, "desiredHealthy": 1, "expectedPods": 1});
         let budget = json!({"spec": {"selector": {"matchLabels": {"app": "low"}}}, "status": status});
-        let name = mesolet_pod::PodName { namespace: "default".to_owned(), name: "low".to_owned() };
+        let name = mesolet_pod::NamespacedName { namespace: "default".to_owned(), name: "low".to_owned() };
         fixture.core.set_budget(&name, Some(&serde_json::from_value(budget).unwrap()));
         fixture.add_with("urgent", "1", json!({}), json!({"priority": 9}));
         fixture.wait(10);

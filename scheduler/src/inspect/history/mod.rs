@@ -7,7 +7,7 @@ use std::time::Instant;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::{ContainerState, ContainerSummary, StatusUpdate, TaskId};
-use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_pod::{NamespacedName, PodExt, PodUid};
 use mesolet_proto::v1::TaskState;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ pub struct PodHistory {
     pub start: StartTimes,
     /// The node of the latest task.
     pub node: String,
-    pub false_starts: Option<FalseStarts>,
+    pub failed_launches: Option<FailedLaunches>,
     /// The latest status update of a live task.
     pub progress: Option<StatusUpdate>,
     /// When any container last exited.
@@ -105,7 +105,7 @@ impl TimelineEntry {
 
 /// Consecutive tasks that ended before the pod began, with the node and message of the latest.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FalseStarts {
+pub struct FailedLaunches {
     pub node: String,
     pub message: String,
     pub count: u32,
@@ -146,7 +146,7 @@ impl History {
     }
 
     /// With no `uid`, the merged timelines of all pods that have had the name.
-    pub(super) fn timeline(&self, name: &PodName, uid: Option<&PodUid>) -> Vec<TimelineEntry> {
+    pub(super) fn timeline(&self, name: &NamespacedName, uid: Option<&PodUid>) -> Vec<TimelineEntry> {
         let has_name = |pod: &Pod| pod.metadata.name.as_ref() == Some(&name.name) && pod.full_name() == *name;
         let is_selected = |key, pod| uid.map_or_else(|| has_name(pod), |uid| uid == key);
         let selected = self.pods.iter().filter(|(key, (history, _))| is_selected(*key, &history.pod));
@@ -233,8 +233,9 @@ impl PodHistory {
             Notice::Adopted(_) => entry(Scheduler, false, "Adopted", "its task was launched by an earlier scheduler"),
             Notice::UpdateRefused(_, cause) => entry(Scheduler, true, "UpdateRefused", cause),
             Notice::LaunchFailed { message, .. } => {
-                let count = self.false_starts.as_ref().map_or(0, |earlier| earlier.count).saturating_add(1);
-                self.false_starts = Some(FalseStarts { node: self.node.clone(), message: message.clone(), count });
+                let count = self.failed_launches.as_ref().map_or(0, |earlier| earlier.count).saturating_add(1);
+                self.failed_launches =
+                    Some(FailedLaunches { node: self.node.clone(), message: message.clone(), count });
                 entry(Task, true, "DidNotStart", message)
             }
             Notice::StatusUpdate(task, status) if self.task.as_ref().is_none_or(|current| current == task) => {
@@ -274,7 +275,7 @@ impl PodHistory {
             self.start.ready = Some(self.end_stage(now));
         }
         if running || status.summary.is_some() {
-            self.false_starts = None;
+            self.failed_launches = None;
         }
         let (state, previous) = (status.state, self.progress.as_ref());
         let was_ready = previous.is_some_and(|previous| previous.healthy == Some(true));

@@ -73,8 +73,8 @@ fn a_start_is_timed_by_stage_with_failed_launches_as_waiting() {
     fixture.notify(2, Notice::LaunchFailed { task: task.clone(), message, executor_at_fault, executor_died });
     fixture.launch(3, &task);
     assert_eq!(
-        fixture.history.get(task.uid()).unwrap().false_starts,
-        Some(FalseStarts { node: "a".into(), message: "no luck".into(), count: 1 })
+        fixture.history.get(task.uid()).unwrap().failed_launches,
+        Some(FailedLaunches { node: "a".into(), message: "no luck".into(), count: 1 })
     );
     fixture.notify(5, Notice::StatusUpdate(task.clone(), Box::new(StatusUpdate::new(TaskState::TaskStarting, ""))));
     assert_eq!(fixture.notify(9, running(&task, false, running_container())), Some(9.0));
@@ -82,7 +82,7 @@ fn a_start_is_timed_by_stage_with_failed_launches_as_waiting() {
 
     let history = fixture.history.get(task.uid()).unwrap();
     assert_eq!(Vec::from_iter(history.start.stages().map(|(_, seconds)| seconds)), [3.0, 2.0, 4.0, 1.0]);
-    assert_eq!(history.false_starts, None);
+    assert_eq!(history.failed_launches, None);
     let expected =
         ["1x DidNotStart no luck", "2x Launched on a, with 1 cpus", "1x TASK_STARTING", "1x TASK_RUNNING", "1x Ready"];
     assert_eq!(fixture.lines(&task), expected);
