@@ -16,7 +16,7 @@ use crate::volumes::{PodVolumes, VolumeBinding};
 /// Gives the reason why the node cannot take the pod, if there is one.
 type Filter = fn(&FilterInput, &NodeInfo) -> Option<UnschedulableReason>;
 
-/// They run in this order, and the first rejection is the node's reason. So put a lasting cause before a passing one.
+/// They run in this order, and the first rejection is the node's reason. So put permanent causes before temporary ones.
 const FILTERS: &[Filter] = &[
     node_name,
     node_object_exists,
@@ -99,7 +99,7 @@ fn topology_spread(FilterInput { inter_pod, .. }: &FilterInput, info: &NodeInfo)
 
 fn pod_affinity(FilterInput { inter_pod, .. }: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
     let in_domain = |counts: &DomainCounts| counts.at(&info.node).is_some_and(|count| count > 0);
-    if !inter_pod.is_first_of_group && !inter_pod.affinity.iter().all(in_domain) {
+    if !inter_pod.is_first_matching_pod && !inter_pod.affinity.iter().all(in_domain) {
         Some(UnschedulableReason::PodAffinity)
     } else if inter_pod.anti_affinity.iter().any(in_domain) {
         Some(UnschedulableReason::PodAntiAffinity)
@@ -118,7 +118,7 @@ fn bypasses_scheduler(pod: &PodInfo) -> bool {
 struct InterPodRules<'a> {
     affinity: Vec<DomainCounts<'a>>,
     /// The pod matches its own affinity, and no other pod does yet. It may go anywhere, or its group could never start.
-    is_first_of_group: bool,
+    is_first_matching_pod: bool,
     anti_affinity: Vec<DomainCounts<'a>>,
     /// The pods whose own anti-affinity selects this pod.
     existing_anti_affinity: Vec<DomainCounts<'a>>,
@@ -138,7 +138,7 @@ impl<'a> InterPodRules<'a> {
         let cache = &*cache;
 
         let affinity: Vec<_> = pod.required_affinity.iter().map(|query| cache.matching_pods(query)).collect();
-        let is_first_of_group = affinity.iter().all(|counts| counts.counter.len() == 0)
+        let is_first_matching_pod = affinity.iter().all(|counts| counts.counter.len() == 0)
             && pod.required_affinity.first().is_some_and(|query| cache.matches(query, pod));
         let anti_affinity = required_anti.map(|query| cache.matching_pods(query)).collect();
         let existing = cache.terms_selecting(pod).filter(|(_, kind)| *kind == AffinityKind::RequiredAnti);
@@ -149,7 +149,10 @@ impl<'a> InterPodRules<'a> {
             let minimum = if has_empty_domain { 0 } else { counts.counter.min() };
             (counts, i64::from(minimum) + i64::from(spread.max_skew) - i64::from(spread.counts_itself))
         });
-        (Self { affinity, is_first_of_group, anti_affinity, existing_anti_affinity, spreads: spreads.collect() }, cache)
+        (
+            Self { affinity, is_first_matching_pod, anti_affinity, existing_anti_affinity, spreads: spreads.collect() },
+            cache,
+        )
     }
 }
 

@@ -10,7 +10,7 @@ pub(crate) enum Delta {
     Remove,
 }
 
-/// A count for each name, with the lowest count at hand.
+/// A count for each name, with a fast lookup of the lowest count.
 #[derive(Default)]
 pub(crate) struct Counter {
     /// A name whose count is zero has no entry.

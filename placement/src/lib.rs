@@ -6,8 +6,8 @@
 //! *victims* to delete, and the node to *nominate*. None of these changes the cache: the caller commits a result, or
 //! drops it.
 //!
-//! Whether an agent has the cpus, memory and ports is the caller's to say, through a callback, since these come as
-//! Mesos offers. Agents are named by a type parameter `Id`.
+//! The caller checks cpus, memory and ports in a callback, since these come as Mesos offers. Agents are named by a type
+//! parameter `Id`.
 //!
 //! | module | job |
 //! |---|---|
@@ -15,7 +15,7 @@
 //! | `filter` | The filters, in order. |
 //! | `score` | The scores, and how much each counts. |
 //! | `preemption` | Victims and disruption budgets. |
-//! | `reasons` | Why a node was rejected, as data and as text, and the [`ResourceAmount`]s that the text quotes. |
+//! | `reasons`, `resources` | Why a node was rejected, as data and as text, and the [`ResourceAmount`]s quoted. |
 //! | `node`, `pod` | Nodes and pods, as filters and scores read them. |
 //! | `volumes` | Claims and volumes, and the binding of claims that wait for their first consumer. |
 //! | `cache`, `index` | Which pod is on which node, with the counts that affinity and topology spread need. |
@@ -41,6 +41,7 @@ mod placer;
 mod pod;
 mod preemption;
 mod reasons;
+mod resources;
 mod score;
 #[cfg(test)]
 mod tests;
@@ -51,8 +52,7 @@ pub use self::node::{ATTRIBUTE_PREFIX, Node, NodeLabels, REGION, ZONE};
 pub use self::placer::{DryRun, Fit, Placer};
 pub use self::pod::{PodInfo, matches_node};
 pub use self::preemption::{DisruptionBudgets, Preemption, Victim};
-pub use self::reasons::{
-    Blocker, CPUS, ClaimProblem, DISK, Explanation, MEM, Outlook, ResourceAmount, UnschedulableReason, explain,
-};
+pub use self::reasons::{Blocker, ClaimProblem, Explanation, Outlook, UnschedulableReason, explain};
+pub use self::resources::{CPUS, DISK, MEM, ResourceAmount};
 pub use self::score::{InvalidScoring, Scoring, Strategy, Utilization, Weights};
 pub use self::volumes::{StorageObjects, VolumeBinding};

@@ -53,7 +53,7 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
         self.settings.max_pods
     }
 
-    /// From now on an agent takes no pod until [`Self::set_node`] has given its Node.
+    /// From now on an agent takes no pod until [`Self::set_node_object`] has given its Node.
     pub fn require_node_objects(&mut self) {
         self.settings.require_node_objects = true;
     }
@@ -67,7 +67,7 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
     }
 
     /// Adds or changes a Node of the API server, or with `None` removes it.
-    pub fn set_node(&mut self, name: &str, node: Option<Arc<Node>>) {
+    pub fn set_node_object(&mut self, name: &str, node: Option<Arc<Node>>) {
         self.require_node_objects();
         if set_or_remove(&mut self.node_objects, name.to_owned(), node) {
             self.needs_retry = true;

@@ -21,7 +21,7 @@ pub struct Victim<'a, R> {
     pub uid: &'a PodUid,
     pub pod: &'a Pod,
     pub priority: i32,
-    /// What deleting the pod frees, in the caller's terms.
+    /// The resources that deleting the pod frees. Only the caller's `has_room` reads them.
     pub resources: R,
 }
 
@@ -67,12 +67,12 @@ impl<Id: Ord + Clone> Preemption<Id> {
         }
         let violating = budgets.violated_by(&victims);
         victims.sort_by_key(|it| (it.is_terminating(), !violating.contains(&it.uid), Reverse(it.priority)));
-        let mut needed = 0;
-        while needed < victims.len() {
-            let reprieved = victims.remove(needed);
+        let mut confirmed = 0;
+        while confirmed < victims.len() {
+            let reprieved = victims.remove(confirmed);
             if !fits_without(&victims) {
-                victims.insert(needed, reprieved);
-                needed += 1;
+                victims.insert(confirmed, reprieved);
+                confirmed += 1;
             }
         }
         // With no victim the pod fits as things are, and only waits for an offer.

@@ -1,10 +1,10 @@
 //! Why a pod is pending: each agent's reason, and a summary that counts the agents by cause.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::ops::Add;
 
 use serde::Serialize;
+
+use crate::resources::{DISK, MEM, ResourceAmount};
 
 /// Why one agent does not take one pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -120,7 +120,7 @@ pub struct Explanation {
     pub blocker: Option<Blocker>,
 }
 
-/// A cause that is no single agent's.
+/// A cause that does not come from any one agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blocker {
     NoAgents,
@@ -294,54 +294,10 @@ impl UnschedulableReason {
     }
 }
 
-pub const CPUS: &str = "cpus";
-/// In MiB.
-pub const MEM: &str = "mem";
-/// In MiB.
-pub const DISK: &str = "disk";
-
-/// An amount of a resource, in thousandths of its unit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ResourceAmount(u64);
-
-impl ResourceAmount {
-    pub const ZERO: Self = Self(0);
-
-    pub const fn from_milli(thousandths: u64) -> Self {
-        Self(thousandths)
-    }
-
-    pub const fn from_whole(units: u64) -> Self {
-        Self(units.saturating_mul(1000))
-    }
-
-    pub const fn milli(self) -> u64 {
-        self.0
-    }
-
-    /// Rounded down.
-    pub const fn whole(self) -> u64 {
-        self.0 / 1000
-    }
-}
-
-impl Add for ResourceAmount {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self(self.0.saturating_add(other.0))
-    }
-}
-
-impl fmt::Display for ResourceAmount {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(format!("{}.{:03}", self.0 / 1000, self.0 % 1000).trim_end_matches('0').trim_end_matches('.'))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::resources::CPUS;
 
     fn small(has: u64) -> UnschedulableReason {
         let (need, has) = (ResourceAmount::from_whole(64), ResourceAmount::from_whole(has));

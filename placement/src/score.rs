@@ -116,9 +116,9 @@ impl fmt::Display for Weights {
     }
 }
 
-/// Images of less than this in all score 0.
+/// A node with fewer bytes of the pod's images than this scores 0.
 const MIN_IMAGE_BYTES: f64 = 23.0 * 1048576.0;
-/// Images of this much for each container score 1.
+/// A node with this many bytes of them for each container scores 1.
 const MAX_IMAGE_BYTES: f64 = 1000.0 * 1048576.0;
 /// When spreading, an executor that is already running only breaks a tie.
 const TIE_BREAKER: f64 = 1e-6;

@@ -1,9 +1,8 @@
-//! Elects one leader among several schedulers, through a Kubernetes Lease, and records where it can be found.
+//! Elects one leader among several schedulers, through a Kubernetes Lease.
 //!
 //! No two machines' clocks are compared. A candidate takes a Lease that it has itself seen unchanged for its whole
 //! duration; a leader stops after two thirds of that with no renewal, counted from when it sent the last one.
 
-use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::{Mutex, PoisonError};
@@ -12,20 +11,16 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::{explain, status_code};
 use mesolet_pod::printable;
-use mesolet_proto::detect::Masters;
-use mesolet_proto::v1::FrameworkId;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use crate::Error;
-use crate::cluster::FrameworkConfigMap;
 use crate::log::LastWarning;
 
 pub(crate) struct Election {
@@ -53,7 +48,7 @@ impl Election {
         Self { leases: Api::namespaced(client, namespace), name: name.to_owned(), identity, duration }
     }
 
-    /// Waits to be elected, then polls `work` for as long as it is certain that nobody else can be.
+    /// Waits to be elected, then polls `work` only while the Lease is certain not to have expired.
     pub(crate) async fn lead(
         &self,
         shutdown: &CancellationToken,
@@ -161,47 +156,5 @@ impl Election {
 
     fn retry_period(&self) -> Duration {
         self.duration * 2 / 15
-    }
-}
-
-// Only a leader writes the framework's ConfigMap, so it says in these annotations where it can be found.
-const MASTER: &str = "k8s.mesosphere.io/master";
-const HOST: &str = "k8s.mesosphere.io/leader";
-const ADDRESS: &str = "k8s.mesosphere.io/listen";
-
-/// Where this scheduler's console listens.
-#[derive(Clone)]
-pub struct ConsoleAddress {
-    /// The machine's host name.
-    pub host: String,
-    /// `HOST:PORT`, for `mesolet status` and the like.
-    pub address: String,
-    /// The dashboard's URL, for browsers.
-    pub url: String,
-}
-
-impl ConsoleAddress {
-    pub(crate) fn annotations(&self, masters: &Masters) -> BTreeMap<String, String> {
-        let values = [(MASTER, masters.to_string()), (HOST, self.host.clone()), (ADDRESS, self.address.clone())];
-        values.map(|(key, value)| (key.to_owned(), value)).into()
-    }
-}
-
-/// What the last leader wrote. The record stays when the leader has gone.
-#[derive(Clone, Debug, Default)]
-pub struct LeaderRecord {
-    pub framework: Option<FrameworkId>,
-    /// The leader's `--master`, with no password.
-    pub master: Option<String>,
-    pub host: Option<String>,
-    /// `HOST:PORT` of the leader's console.
-    pub address: Option<String>,
-}
-
-impl LeaderRecord {
-    pub fn decode(mut object: ConfigMap) -> Result<Self, crate::JournalError> {
-        let framework = FrameworkConfigMap::journal_of(&object)?.framework.map(FrameworkId::new);
-        let [master, host, address] = [MASTER, HOST, ADDRESS].map(|key| object.annotations_mut().remove(key));
-        Ok(Self { framework, master, host, address })
     }
 }

@@ -7,13 +7,13 @@
 //! | `policy` | What the operator decides about placing and launching pods. |
 //! | `core` | Pure. Offers, tasks, executors and reconciliation: events and the time in, calls and a deadline out. |
 //! | `storage` | Pure. Claims as Mesos reservations and persistent volumes. |
-//! | `manifests` | Pure but for the journal's file. Runs and restarts the pods of manifests. Owns a service's core. |
+//! | `manifests` | Runs and restarts the pods of manifests, and keeps the journal. Owns a service's `Core`. |
 //! | `cluster` | The API server's side: feeds its pods to the core, binds them, and keeps a Node for each agent. |
 //! | `framework` | [`Framework`]: the framework's settings. |
 //! | `driver` | The core's connection to Mesos. |
 //! | `artifacts` | The HTTP server from which agents fetch the executor. |
 //! | `service` | [`Service`]: the long-running scheduler's loop, over manifests and perhaps an API server. |
-//! | `election` | One leader among several schedulers, and where it can be found. |
+//! | `election`, `leader_record` | One leader among several schedulers, and where it can be found. |
 //! | `log`, `error` | Log lines for the core's notices, warnings that are logged once, and fatal errors. |
 //! | [`inspect`] | Snapshots, history and metrics of a running service, for the console. |
 //! | [`one_shot`] | A framework that lasts only as long as its pods, for `mesolet run`. |
@@ -27,6 +27,7 @@ mod election;
 mod error;
 mod framework;
 pub mod inspect;
+mod leader_record;
 mod log;
 mod manifests;
 pub mod one_shot;
@@ -42,9 +43,9 @@ pub use self::cluster::{AgentAccess, AgentSelector, CertificateOptions, ClusterO
 pub use self::cluster::{FRAMEWORK_ID, VolumeOptions, missing_permissions};
 pub use self::core::PlacementHarness;
 pub use self::driver::DriverError;
-pub use self::election::{ConsoleAddress, LeaderRecord};
 pub use self::error::{Error, JournalError};
 pub use self::framework::Framework;
+pub use self::leader_record::{ConsoleAddress, LeaderRecord};
 pub use self::manifests::StateDir;
 pub use self::policy::{InvalidPorts, Policy, PortSet, RolloutPolicy};
 pub use self::service::{Backend, Service};

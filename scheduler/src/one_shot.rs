@@ -31,7 +31,7 @@ pub enum Event {
     LaunchFailed {
         pod: PodUid,
         message: String,
-        /// The cause is no race, so the same launch would fail again.
+        /// The cause is not a race, so the same launch would fail again.
         executor_at_fault: bool,
         executor_died: bool,
     },
@@ -62,7 +62,7 @@ impl OneShot {
     }
 
     pub fn add_pod(&mut self, pod: PodBundle) {
-        self.core.upsert(Instant::now(), pod, None);
+        self.core.upsert_from_manifest(Instant::now(), pod, None);
     }
 
     /// `grace` replaces the pod's own grace period.

@@ -16,8 +16,9 @@ use tokio_util::sync::CancellationToken;
 use crate::cluster::{Cluster, FrameworkConfigMap};
 use crate::core::Notice;
 use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
-use crate::election::{ConsoleAddress, Election};
+use crate::election::Election;
 use crate::inspect::{LeaderInfo, Recorder};
+use crate::leader_record::ConsoleAddress;
 use crate::log::{LastWarning, log_notice};
 use crate::manifests::{Journal, ManifestController, ManifestKind, StateDir};
 use crate::{ClusterOptions, Error, Framework};
@@ -86,8 +87,8 @@ impl Service {
     async fn election(&self) -> Result<Option<Election>, Error> {
         let (Backend::Cluster(options), Some(duration)) = (&self.backend, self.lease_duration) else { return Ok(None) };
         let name = &self.framework.name;
-        // A standby must not find out that it lacks a permission only when it is needed.
-        options.config_map(name).await?;
+        // This checks the permissions, so that a standby that lacks one fails now and not at a failover.
+        options.open_config_map(name).await?;
         Ok(Some(Election::new(options.connection.client(Rate::UNLIMITED), &options.namespace, name, duration)))
     }
 
@@ -97,10 +98,10 @@ impl Service {
         let (mut journal, store, api) = match backend {
             Backend::Files(state) => (state.load()?, Store::Files(state), None),
             Backend::Cluster(options) => {
-                let config_map = options.config_map(&framework.name).await?;
+                let config_map = options.open_config_map(&framework.name).await?;
                 let mut journal = config_map.load(console.annotations(&framework.masters)).await?;
                 if journal.framework.is_none() {
-                    config_map.recover(&mut journal, &options.agent_selector, &master).await?;
+                    config_map.recover_framework_id(&mut journal, &options.agent_selector, &master).await?;
                 }
                 journal.raise_generation_to(Timestamp::now());
                 (journal, Store::Cluster(Box::new(config_map.clone())), Some((*options, config_map)))

@@ -105,7 +105,7 @@ impl FrameworkConfigMap {
     }
 
     /// Fills in the framework of a journal that has none from the annotations of this scheduler's Nodes, if it has any.
-    pub(crate) async fn recover(
+    pub(crate) async fn recover_framework_id(
         &self,
         journal: &mut Journal,
         selector: &AgentSelector,

@@ -32,7 +32,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(30);
 const POLL_INTERVAL_WHILE_EVICTING: Duration = Duration::from_secs(5);
 const MAX_QUEUED_ANSWERS: usize = 64;
 const MAX_CONCURRENT_DRAINS: usize = 8;
-/// A restore of etcd can bring the annotation back with no other sign.
+/// Nodes are listed at least this often, since a restore of etcd can silently bring a cordon back.
 const MAX_LIST_INTERVAL: Duration = Duration::from_secs(300);
 
 /// Why a Node is cordoned. The variant's name is the value of the annotation.

@@ -121,7 +121,7 @@ pub(crate) struct Cluster {
 
 impl ClusterOptions {
     /// Returns once the API server answers, and grants every permission that the scheduler needs.
-    pub(crate) async fn config_map(&self, framework_name: &str) -> Result<FrameworkConfigMap, Error> {
+    pub(crate) async fn open_config_map(&self, framework_name: &str) -> Result<FrameworkConfigMap, Error> {
         let client = self.connection.client(Rate::UNLIMITED);
         permissions::check(&client, &self.namespace, framework_name, self.certificates.proxy_rights).await?;
         Ok(FrameworkConfigMap::new(client, &self.namespace, framework_name))

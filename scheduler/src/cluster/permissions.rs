@@ -118,7 +118,7 @@ pub async fn missing_permissions(
         name: Some(signer.to_owned()),
         ..attributes("certificates.k8s.io", "signers", "approve", Scope::ClusterWide, own)
     };
-    // A rule may cover a whole domain of signers. A review of one signer does not match it, so that is checked first.
+    // Check the wildcard first: it lets the user approve both signers, but an access review of either would fail.
     let lacks_wildcard = denied_action(client, approval("kubernetes.io/*")).await?.is_some();
     let required = REQUIRED.iter().flat_map(|(group, resource, verbs, scope)| {
         verbs.iter().map(move |verb| attributes(group, resource, verb, *scope, own))

@@ -1,7 +1,7 @@
 //! Provisions and deletes persistent volumes, by executing the plans of [`crate::storage`].
 //!
-//! It uses the master's operator API, which needs no offer and says at once whether an operation took effect. The
-//! framework still takes only its share, since a Node is selected for a claim only when an offer from it has the disk.
+//! It uses the master's operator API, which needs no offer and says at once whether an operation took effect. It still
+//! respects Mesos's allocation, since a Node is selected for a claim only when an offer from it has the disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -61,9 +61,9 @@ pub(super) struct Provisioner {
 }
 
 /// The state in the API server of a volume that is stored as unpublished.
-enum VolumeUse {
+enum VolumeState {
     Published,
-    ClaimWaits,
+    ClaimPending,
     Abandoned,
 }
 
@@ -122,10 +122,10 @@ impl Provisioner {
         let disks = agents.ok()?.agents.into_iter().filter_map(AgentDisk::of).collect();
         let mut abandoned = BTreeSet::new();
         for volume in planner.unclaimed() {
-            match self.look_up(&volume).await {
-                Ok(VolumeUse::Abandoned) => _ = abandoned.insert(volume.name_any()),
-                Ok(VolumeUse::Published) => _ = planner.unpublished.remove(&volume.name_any()),
-                Ok(VolumeUse::ClaimWaits) => {}
+            match self.volume_state(&volume).await {
+                Ok(VolumeState::Abandoned) => _ = abandoned.insert(volume.name_any()),
+                Ok(VolumeState::Published) => _ = planner.unpublished.remove(&volume.name_any()),
+                Ok(VolumeState::ClaimPending) => {}
                 Err(error) => warn!("cannot tell whether {} has a claim: {}", volume.name_any(), explain(&error)),
             }
         }
@@ -150,7 +150,7 @@ impl Provisioner {
 
     /// Bypasses the watches, which may lag. It lists by name, since the scheduler has no permission to get these
     /// objects.
-    async fn look_up(&self, volume: &PersistentVolume) -> kube::Result<VolumeUse> {
+    async fn volume_state(&self, volume: &PersistentVolume) -> kube::Result<VolumeState> {
         let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
         let name = volume.name_any();
         let claim_ref = volume.spec.clone().and_then(|spec| spec.claim_ref).unwrap_or_default();
@@ -159,10 +159,10 @@ impl Provisioner {
         let claim = same_name.into_iter().find(|claim| claim.uid() == claim_ref.uid);
         let has_object = !Api::<PersistentVolume>::all(self.client.clone()).list(&named(&name)).await?.items.is_empty();
         Ok(match claim.as_ref().map(|claim| (bound_volume(claim), &claim.metadata.deletion_timestamp)) {
-            _ if has_object => VolumeUse::Published,
-            Some((Some(bound), _)) if *bound == name => VolumeUse::Published,
-            Some((None, None)) => VolumeUse::ClaimWaits,
-            _ => VolumeUse::Abandoned,
+            _ if has_object => VolumeState::Published,
+            Some((Some(bound), _)) if *bound == name => VolumeState::Published,
+            Some((None, None)) => VolumeState::ClaimPending,
+            _ => VolumeState::Abandoned,
         })
     }
 

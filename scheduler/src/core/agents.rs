@@ -6,17 +6,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{fetch_check_failure, sweep};
-use mesolet_daemon::Backoff;
 use mesolet_placement::UnschedulableReason::{ExecutorStartingOrEnding, ExecutorUnlisted, NoNodeObject};
 use mesolet_placement::{ATTRIBUTE_PREFIX, Node, REGION, UnschedulableReason, ZONE};
 use mesolet_pod::standard_node_labels;
 use mesolet_proto::resources::Resources;
-use mesolet_proto::v1::master::response::{get_agents, get_executors};
+use mesolet_proto::v1::master::response::get_agents;
 use mesolet_proto::v1::scheduler::call;
 use mesolet_proto::v1::{AgentId, Attribute, DomainInfo, ExecutorId, ExecutorInfo};
 
 use super::offers::AgentOffers;
-use super::outbox::{Action, Notice, Outbox, Timer};
+use super::outbox::{Notice, Outbox, Timer};
 use super::packed::{Packed, ResourceList};
 use super::resources::{AgentCapacity, KubeletPort};
 
@@ -27,7 +26,8 @@ const NO_KUBELET_PORT: &str = "offering no port for the kubelet (see --kubelet-p
 pub(super) struct AgentRegistry {
     /// Boxed, since a map leaves up to half of its slots empty.
     agents: BTreeMap<AgentId, Box<Agent>>,
-    /// By their encoding. Totals are read for every pod, so they stay decoded, and equal ones share a copy.
+    /// Agents' total resources, keyed by their encoding so that equal ones share a copy. Read for every pod, so not
+    /// packed.
     totals: BTreeMap<Box<[u8]>, Arc<Resources>>,
 }
 
@@ -45,7 +45,7 @@ pub(super) struct Agent {
     pub(super) blocked: Option<UnschedulableReason>,
     /// Counted since a task last reached `TASK_RUNNING` there.
     pub(super) failed_launches: u32,
-    /// Why the agent did not run the last executor that it fetched.
+    /// Why the last executor that the agent fetched failed the check before its start, going by its exit status.
     fetch_check_failure: Option<&'static str>,
     /// The fetcher's cache may hold a bad download.
     bypass_fetcher_cache: bool,
@@ -56,7 +56,7 @@ pub(super) struct AgentListing {
     pub(super) ip: Option<IpAddr>,
     pub(super) port: u16,
     pub(super) active: bool,
-    /// The agent has been in an [`AgentList`], which has the executors, and not only in an `AGENT_ADDED` event.
+    /// The agent has been in an `AgentList`, which has the executors, and not only in an `AGENT_ADDED` event.
     pub(super) executors_known: bool,
 }
 
@@ -114,13 +114,13 @@ impl Agent {
         self.executor.is_none() && !matches!(self.blocked, Some(ExecutorStartingOrEnding | ExecutorUnlisted))
     }
 
-    /// Failed launches count too, since the event with an executor's exit status may be lost.
+    /// Any failed launch bypasses the cache, since the `FAILURE` event that would show a bad download may be lost.
     pub(super) fn may_use_fetcher_cache(&self) -> bool {
         !self.bypass_fetcher_cache && self.failed_launches == 0
     }
 
-    /// Mesos says of a task only that its executor terminated, and sends the exit status afterwards. So the cause is
-    /// known from the second failure in a row.
+    /// Why the previous executor failed. Its exit status arrives after its task's failure, so the cause can be reported
+    /// only with the next failed launch.
     pub(super) fn previous_fetch_check_failure(&self) -> Option<&'static str> {
         self.fetch_check_failure.filter(|_| self.failed_launches > 1)
     }
@@ -135,6 +135,7 @@ impl AgentRegistry {
         self.one_or_all(None)
     }
 
+    /// Only the agent `id` if it is given, and otherwise all agents.
     pub(super) fn one_or_all(&self, id: Option<&AgentId>) -> impl Iterator<Item = (&AgentId, &Agent)> {
         let agents = id.map_or_else(|| self.agents.range::<AgentId, _>(..), |id| self.agents.range(id..=id));
         agents.map(|(id, agent)| (id, &**agent))
@@ -144,7 +145,7 @@ impl AgentRegistry {
         self.agents.len()
     }
 
-    /// Empty if it is unknown.
+    /// Empty for an unknown agent.
     pub(super) fn node_name(&self, id: &AgentId) -> &str {
         self.get(id).map_or("", |agent| &agent.node.name)
     }
@@ -294,95 +295,6 @@ impl AgentRegistry {
     pub(super) fn forget_shutdowns_sent(&mut self) {
         for executor in self.agents.values_mut().filter_map(|agent| agent.executor.as_mut()) {
             executor.shutdown_sent = false;
-        }
-    }
-}
-
-/// How long offers wait for the first list of a subscription.
-const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(1);
-const FRESH_FOR: Duration = Duration::from_secs(30);
-
-#[derive(Debug, Default)]
-pub(crate) struct AgentList {
-    pub(crate) agents: Vec<get_agents::Agent>,
-    /// The agents that a new master expects to reregister.
-    pub(crate) recovering: Vec<AgentId>,
-    /// The executors of every framework.
-    pub(crate) executors: Vec<get_executors::Executor>,
-}
-
-/// When to list agents and executors through the master's operator API. Offers are not enough: they show only what is
-/// free, and name executors without describing them.
-pub(super) struct ListingSchedule {
-    interval: Option<Duration>,
-    in_flight: bool,
-    /// An agent has joined since the request in flight was sent.
-    outdated: bool,
-    last_finished: Option<Instant>,
-    /// The last list had every agent.
-    pub(super) complete: bool,
-    /// The least time between two requests.
-    gap: Backoff,
-}
-
-impl ListingSchedule {
-    pub(super) fn new(interval: Option<Duration>) -> Self {
-        let gap = Backoff::new(Duration::from_millis(500), FRESH_FOR);
-        Self { interval, in_flight: false, outdated: false, last_finished: None, complete: false, gap }
-    }
-
-    /// Whether agents are listed periodically, and not only on demand.
-    pub(super) fn tracks_agents(&self) -> bool {
-        self.interval.is_some()
-    }
-
-    pub(super) fn is_fresh(&self, now: Instant) -> bool {
-        self.last_finished.is_some_and(|last| now < last + FRESH_FOR)
-    }
-
-    pub(super) fn request(&self, now: Instant, out: &mut Outbox) {
-        if !self.in_flight {
-            let gap = self.gap.clone().next_delay();
-            out.timers.set_no_later_than(Timer::ListAgents, self.last_finished.map_or(now, |last| last + gap));
-        }
-    }
-
-    pub(super) fn reset_backoff(&mut self) {
-        self.gap.reset();
-    }
-
-    pub(super) fn handle_subscribed(&mut self, now: Instant, out: &mut Outbox) {
-        self.gap.reset();
-        out.timers.set(Timer::ListAgents, now);
-        out.timers.set(Timer::AwaitAgentList, now + FIRST_LIST_TIMEOUT);
-    }
-
-    /// An agent that joins may be one that returns with an executor.
-    pub(super) fn handle_agent_added(&mut self, now: Instant, out: &mut Outbox) {
-        self.gap.reset();
-        self.outdated = self.in_flight;
-        self.request(now, out);
-    }
-
-    pub(super) fn handle_timer(&mut self, out: &mut Outbox) {
-        if out.connected && !self.in_flight {
-            self.in_flight = true;
-            self.gap.next_delay();
-            out.actions.push(Action::ListAgents);
-        }
-    }
-
-    /// `list` is `None` if the master did not answer.
-    pub(super) fn handle_list(&mut self, now: Instant, list: Option<&AgentList>, out: &mut Outbox) {
-        self.in_flight = false;
-        self.last_finished = Some(now);
-        self.complete = list.is_some_and(|list| list.recovering.is_empty());
-        out.timers.cancel(&Timer::AwaitAgentList);
-        if let Some(interval) = self.interval {
-            out.timers.set_no_later_than(Timer::ListAgents, now + interval);
-            if std::mem::take(&mut self.outdated) || list.is_none() {
-                self.request(now, out);
-            }
         }
     }
 }

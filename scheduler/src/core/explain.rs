@@ -73,11 +73,11 @@ pub(super) struct Round {
 }
 
 /// A pod's explanation, and whether it might fit if pods of lower priority were deleted.
-type Explained = (PodUid, Explanation, bool);
+type ExplainedPod = (PodUid, Explanation, bool);
 
 impl Round {
     /// Explains the next pod for which that is possible. `None` ends the round.
-    pub(super) fn next(&mut self, now: Instant, mut planner: OfferPlanner) -> Option<Explained> {
+    pub(super) fn next(&mut self, now: Instant, mut planner: OfferPlanner) -> Option<ExplainedPod> {
         let state = planner.state;
         for pod in state.pods.waiting((self.start.unwrap_or(Unbounded), Unbounded)) {
             self.previous.take_if(|(previous, _)| !are_equivalent(state, previous, pod));
@@ -94,7 +94,7 @@ impl Round {
         None
     }
 
-    fn explain(&mut self, now: Instant, planner: &mut OfferPlanner, pod: &PodEntry) -> Option<Explained> {
+    fn explain(&mut self, now: Instant, planner: &mut OfferPlanner, pod: &PodEntry) -> Option<ExplainedPod> {
         let (state, uid) = (planner.state, pod.bundle.uid());
         let agent_count = if pod.pinned_to.is_some() { 1 } else { state.agents.len() };
         let offers_due = pod.offers_requested_at.max(self.subscribed_at.unwrap_or(now)) + OFFER_TIMEOUT;
@@ -132,7 +132,7 @@ impl Round {
         planner.with_reasons(pod, |reasons| reasons.inspect(|_| self.checks += 1).any(|reason| not_offered(&reason)))
     }
 
-    fn postpone(&mut self, until: Instant) -> Option<Explained> {
+    fn postpone(&mut self, until: Instant) -> Option<ExplainedPod> {
         self.offers_due = Some(self.offers_due.map_or(until, |earlier| earlier.min(until)));
         None
     }

@@ -1,4 +1,4 @@
-//! Gangs: pods that are of use only together, so that either enough of them launch at once, or none does.
+//! Gang scheduling: of the pods with one `pod-group` label, either a minimum number launch at once, or none does.
 //!
 //! Once any member has a task the gang has started. The other members, and any replacements, are then placed one by one.
 

@@ -43,7 +43,7 @@ impl PlacementHarness {
         let agent_info = AgentInfo { id: Some(AgentId::new(&name)), hostname: name.clone(), ..AgentInfo::default() };
         let listed = get_agents::Agent { agent_info, total_resources: total.to_vec(), ..Default::default() };
         self.core.update_agent(self.now, &listed);
-        self.core.placer.set_node(&name, Some(mesolet_placement::Node::from_api(node).into()));
+        self.core.placer.set_node_object(&name, Some(mesolet_placement::Node::from_api(node).into()));
         self.free.entry(AgentId::new(name)).or_insert(total);
     }
 
@@ -71,7 +71,11 @@ impl PlacementHarness {
         for pod in pods {
             self.pod_count += 1;
             let uid = PodUid::from_bytes(self.pod_count.to_be_bytes());
-            self.core.upsert(self.now, PodBundle::new(uid.clone(), pod, ReferencedObjects::default()), None);
+            self.core.upsert_from_manifest(
+                self.now,
+                PodBundle::new(uid.clone(), pod, ReferencedObjects::default()),
+                None,
+            );
             uids.push(uid);
         }
         for (id, free) in &self.free {

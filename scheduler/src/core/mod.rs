@@ -10,11 +10,11 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `routing` | `Core`'s handlers for pods, tasks, agents and offers. `routing/offers.rs` is the scheduling cycle. |
+//! | `routing` | `Core`'s handlers for pods, tasks, agents, sweeps and offers. Its `offers` is the scheduling cycle. |
 //! | `view` | `Core`'s state, for others to read. |
 //! | `queue` | The pods that should run, and the order of those that wait. |
-//! | `tasks` | The task table, and its reconciliation. |
-//! | `agents` | The agent registry, and when to refresh it from the master. |
+//! | `tasks`, `reconciler` | The task table, and its reconciliation. |
+//! | `agents`, `listing` | The agent registry, and when to refresh it from the master. |
 //! | `offers` | The offer pool, which sends `ACCEPT` and `DECLINE`, and when to `REVIVE` and `SUPPRESS`. |
 //! | `planner` | Decides placements and preemptions with `mesolet_placement`, and changes nothing. |
 //! | `resources` | What a pod takes from an offer. |
@@ -31,12 +31,14 @@ mod assumed;
 mod explain;
 mod gangs;
 mod harness;
+mod listing;
 mod nominations;
 mod offers;
 mod outbox;
 mod packed;
 mod planner;
 mod queue;
+mod reconciler;
 mod resources;
 mod rollout;
 mod routing;
@@ -56,22 +58,25 @@ use mesolet_pod::NamespacedName;
 use mesolet_proto::v1::scheduler::{Event, event};
 use mesolet_proto::v1::{AgentId, FrameworkId};
 
-pub(crate) use self::agents::{AgentList, agent_node};
-use self::agents::{AgentRegistry, ListingSchedule};
+use self::agents::AgentRegistry;
+pub(crate) use self::agents::agent_node;
 use self::assumed::AssumedPods;
 use self::explain::Explainer;
 use self::gangs::Gangs;
 pub use self::harness::PlacementHarness;
+pub(crate) use self::listing::AgentList;
+use self::listing::ListingSchedule;
 use self::nominations::Nominations;
 use self::offers::OfferPool;
 pub(crate) use self::outbox::{Action, Launch, LaunchDetails, Notice, RolloutState, Termination};
 use self::outbox::{Outbox, Timer};
 use self::queue::PodQueue;
+use self::reconciler::{RECONCILE_INTERVAL, Reconciler, TASK_LIST_TIMEOUT};
 use self::resources::KubeletPort;
 use self::rollout::RolloutController;
 use self::sweeps::Sweeps;
+use self::tasks::TaskTable;
 pub(crate) use self::tasks::is_out_of_contact;
-use self::tasks::{RECONCILE_INTERVAL, Reconciler, TASK_LIST_TIMEOUT, TaskTable};
 pub(crate) use self::timers::Timers;
 pub(crate) use self::view::{
     AgentDescription, AgentOverview, Counts, ExecutorIdentity, PodState, PodView, TaskView, View,
@@ -145,8 +150,8 @@ impl Core {
         }
     }
 
-    /// Says that there is an API server, and must be the first call. Then an agent is used only while it has a Node, and
-    /// a pod's end is stored before it is acknowledged. With no `kubelet_port`, each executor takes one from its offer.
+    /// Must be the first call if there is an API server. Then an agent is used only while it has a Node, and a pod's
+    /// end is stored before it is acknowledged. With no `kubelet_port`, each executor takes one from its offer.
     pub(crate) fn use_api_server(&mut self, kubelet_port: Option<u16>) {
         self.kubelet_port = kubelet_port.map_or(KubeletPort::FromOffer, KubeletPort::Fixed);
         self.placer.require_node_objects();
@@ -208,8 +213,8 @@ impl Core {
         self.offers.reset();
         self.out.timers.cancel(&Timer::Revive);
         self.explainer.handle_subscribed(now, &mut self.out);
-        // In a new framework, offers say all that a pod with no host port needs.
-        if resubscribed || self.listing_schedule.tracks_agents() || self.pods.iter().any(|pod| pod.has_host_ports()) {
+        // A new framework has no executors to find, so `mesolet run` needs the list only to check host ports.
+        if resubscribed || self.listing_schedule.is_periodic() || self.pods.iter().any(|pod| pod.has_host_ports()) {
             self.listing_schedule.handle_subscribed(now, &mut self.out);
         }
         self.tasks.handle_subscribed(now, &mut self.out);
@@ -245,7 +250,7 @@ impl Core {
         }
     }
 
-    /// Mesos offers a declined agent again early only if more is free there. It knows nothing of labels or taints.
+    /// Mesos offers a declined agent again early only if more is free there. A changed label or taint needs a `REVIVE`.
     fn retry_unschedulable_pods(&mut self, now: Instant) {
         if self.placer.take_needs_retry() {
             self.request_offers(now);

@@ -16,7 +16,7 @@ use super::tasks::TaskTable;
 const CHECK_INTERVAL: Duration = Duration::from_secs(3);
 /// A nomination lasts for at most the victims' grace period, up to this limit, and the margin.
 const MAX_GRACE: Duration = Duration::from_secs(3600);
-const MARGIN: Duration = Duration::from_secs(30);
+const GRACE_MARGIN: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct Nominations {
@@ -47,7 +47,7 @@ impl Nominations {
         for victim in &victims {
             out.notify(Notice::Preempted { victim: victim.clone(), by: uid.clone(), agent: agent.clone() });
         }
-        let expires_at = now + grace.min(MAX_GRACE) + MARGIN;
+        let expires_at = now + grace.min(MAX_GRACE) + GRACE_MARGIN;
         self.by_agent.insert(agent.clone(), Nomination { priority, victims, expires_at, victims_gone: false });
         self.by_pod.insert(uid.clone(), agent.clone());
         out.timers.set(Timer::Nomination(agent.clone()), now + CHECK_INTERVAL);

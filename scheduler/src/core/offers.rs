@@ -40,7 +40,7 @@ pub(super) struct HeldOffer {
 }
 
 /// The offers of one scheduling cycle.
-pub(super) type Cycle = BTreeMap<AgentId, AgentOffers>;
+pub(super) type CycleOffers = BTreeMap<AgentId, AgentOffers>;
 
 /// One agent's offers, merged for a scheduling cycle.
 #[derive(Default)]
@@ -52,7 +52,7 @@ pub(super) struct AgentOffers {
     tasks: Vec<TaskInfo>,
     /// One of the tasks starts an executor.
     pub(super) starts_executor: bool,
-    /// A gang wants the offers kept, in the hope of more.
+    /// A gang holds these offers while it waits for offers for its other members.
     pub(super) keep: bool,
     /// The agent should be offered again shortly.
     pub(super) retry_soon: bool,
@@ -115,7 +115,7 @@ impl OfferPool {
         self.remainders.get(agent).map(|(packed, answered_at)| (packed.unpack().resources.into(), *answered_at))
     }
 
-    /// For when more has become free on the agent, or it is gone.
+    /// Called when the remainder is out of date: resources were freed on the agent, or it is gone.
     pub(super) fn forget_remainder(&mut self, agent: &AgentId) {
         self.remainders.remove(agent);
     }
@@ -130,7 +130,7 @@ impl OfferPool {
     }
 
     /// Takes out every held offer, to be given back to [`Self::finish_cycle`].
-    pub(super) fn begin_cycle(&mut self) -> Cycle {
+    pub(super) fn begin_cycle(&mut self) -> CycleOffers {
         let merge = |offers: Vec<HeldOffer>| {
             let free = match &offers[..] {
                 [only] => only.resources.clone(),
@@ -142,7 +142,7 @@ impl OfferPool {
     }
 
     /// Accepts the offers that have tasks, keeps those that a gang wants, and declines the rest.
-    pub(super) fn finish_cycle(&mut self, now: Instant, cycle: Cycle, out: &mut Outbox) {
+    pub(super) fn finish_cycle(&mut self, now: Instant, cycle: CycleOffers, out: &mut Outbox) {
         // Allocate the retained data before freeing the offers, so that it does not pin their heap pages.
         for (agent, offers) in &cycle {
             let remainder = Packed::new(&ResourceList { resources: offers.free.to_vec() });
@@ -171,12 +171,12 @@ impl OfferPool {
 }
 
 /// Each `REVIVE` has every agent offered again. So while new pods keep coming, the gap between two doubles from a tenth
-/// of its maximum. That maximum grows with the cluster, so that the master's work and the scheduler's do not.
+/// of its maximum. That maximum grows with the cluster, which bounds the rate of offers.
 const MAX_GAP: Duration = Duration::from_millis(500);
 const MAX_GAP_PER_AGENT: Duration = Duration::from_millis(1);
 /// A `REVIVE` is repeated, since one that brought no offer may have been lost, though a full cluster is likelier.
-const FIRST_REPEAT: Duration = Duration::from_secs(30);
-const LONGEST_REPEAT: Duration = Duration::from_secs(300);
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(30);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(300);
 
 /// Sends `REVIVE` and `SUPPRESS`, so that offers come only while something needs them.
 #[derive(Default)]
@@ -185,8 +185,8 @@ pub(super) struct Reviver {
     last_revive: Option<Instant>,
     /// The least time from the last `REVIVE` to the next.
     gap: Duration,
-    /// Nothing new needs offers, so the next `REVIVE` only repeats the last.
-    repeat_only: bool,
+    /// No `REVIVE` has been requested since the last one, so the next is only a retry.
+    next_is_retry: bool,
 }
 
 impl Reviver {
@@ -196,22 +196,22 @@ impl Reviver {
     }
 
     pub(super) fn request(&mut self, now: Instant, out: &mut Outbox) {
-        self.repeat_only = false;
+        self.next_is_retry = false;
         out.timers.set_no_later_than(Timer::Revive, self.next_revive(now));
     }
 
     pub(super) fn revive(&mut self, now: Instant, agent_count: usize, out: &mut Outbox) {
         let since_last = self.last_revive.replace(now).map(|last| now - last);
-        let repeat_after = match since_last {
-            Some(waited) if self.repeat_only => (waited * 2).min(LONGEST_REPEAT),
-            _ => FIRST_REPEAT,
+        let retry_delay = match since_last {
+            Some(waited) if self.next_is_retry => (waited * 2).min(MAX_RETRY_DELAY),
+            _ => FIRST_RETRY_DELAY,
         };
         let max_gap = MAX_GAP.max(MAX_GAP_PER_AGENT * agent_count as u32);
         let in_a_row = since_last.is_some_and(|waited| waited <= 2 * self.gap.max(MAX_GAP));
         self.gap = if in_a_row { max_gap.min(2 * self.gap) } else { max_gap / 10 };
-        (self.suppressed, self.repeat_only) = (false, true);
+        (self.suppressed, self.next_is_retry) = (false, true);
         out.call(call::Revive::default());
-        out.timers.set(Timer::Revive, now + repeat_after);
+        out.timers.set(Timer::Revive, now + retry_delay);
     }
 
     pub(super) fn suppress(&mut self, out: &mut Outbox) {
@@ -222,8 +222,8 @@ impl Reviver {
 
     pub(super) fn handle_offer(&mut self, now: Instant, offers_needed: bool, out: &mut Outbox) {
         // The offer may have been sent before a `REVIVE` that was lost, so the repeat is only postponed.
-        if self.repeat_only {
-            out.timers.set(Timer::Revive, now + LONGEST_REPEAT);
+        if self.next_is_retry {
+            out.timers.set(Timer::Revive, now + MAX_RETRY_DELAY);
         }
         // An offer that nothing needs means that `SUPPRESS` was lost or is still on its way. Repeating it costs little.
         self.suppressed &= offers_needed;

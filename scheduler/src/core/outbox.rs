@@ -56,7 +56,7 @@ pub(super) struct Outbox {
     pub(super) actions: Vec<Action>,
     notices: VecDeque<Notice>,
     /// The pods whose task has ended, with the `Notice::Ended` still in `notices`.
-    unread_ends: BTreeSet<PodUid>,
+    unpolled_ends: BTreeSet<PodUid>,
     /// For each pod the task that has ended, with the acknowledgement of its latest status.
     withheld_acks: BTreeMap<PodUid, (TaskId, Option<call::Acknowledge>)>,
 }
@@ -101,20 +101,20 @@ impl Outbox {
     }
 
     pub(super) fn notify_ended(&mut self, uid: &PodUid, task: Option<TaskId>, last: StatusUpdate) {
-        self.unread_ends.extend(task.as_ref().map(|_| uid.clone()));
+        self.unpolled_ends.extend(task.as_ref().map(|_| uid.clone()));
         let StatusUpdate { state, message, summary, .. } = last;
         self.notify(Notice::Ended(uid.clone(), Box::new(Termination { task, state, message, summary })));
     }
 
     /// Whether the pod's task has ended, and the caller has yet to poll the notice.
-    pub(super) fn has_unread_end(&self, uid: &PodUid) -> bool {
-        self.unread_ends.contains(uid)
+    pub(super) fn has_unpolled_end(&self, uid: &PodUid) -> bool {
+        self.unpolled_ends.contains(uid)
     }
 
     pub(super) fn poll_notice(&mut self) -> Option<Notice> {
         let notice = self.notices.pop_front()?;
         if let Notice::Ended(uid, _) = &notice {
-            self.unread_ends.remove(uid);
+            self.unpolled_ends.remove(uid);
         }
         Some(notice)
     }
@@ -132,7 +132,7 @@ pub(crate) enum Notice {
     AgentRemoved(AgentId),
     /// `Core::agent_description` may have changed.
     AgentChanged(AgentId),
-    /// The answer to `Core::probe_agent`: the agent is unreachable, or else gone for good.
+    /// The answer to `Core::probe_agent`: the agent is unreachable or, if `gone`, will not return.
     AgentAbsent { agent: AgentId, gone: bool },
     /// A framework message that is not for the core, such as a request for certificates.
     /// Its sender is not authenticated.
@@ -145,7 +145,7 @@ pub(crate) enum Notice {
     Adopted(Launch),
     /// The reason why a pod has no task has changed.
     Pending(PodUid, NamespacedName, Explanation),
-    /// The caller must write these. Their pod is launched once its claims are bound.
+    /// The caller must write these to the API server. Their pod is launched once its claims are bound.
     BindVolumes(Vec<VolumeBinding>),
     /// The task's `ACCEPT` is among the actions.
     Launched(Launch, Box<LaunchDetails>),

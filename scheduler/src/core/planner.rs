@@ -17,7 +17,7 @@ use super::agents::{Agent, AgentRegistry};
 use super::assumed::AssumedPods;
 use super::gangs::Gangs;
 use super::nominations::Nominations;
-use super::offers::{AgentOffers, Cycle, OfferPool};
+use super::offers::{AgentOffers, CycleOffers, OfferPool};
 use super::queue::{PodEntry, PodQueue};
 use super::resources::{AgentCapacity, DiskRequest, KubeletPort, OfferAllocation};
 use super::tasks::{Task, TaskTable, is_out_of_contact};
@@ -66,14 +66,14 @@ impl Assignment {
 }
 
 /// The effects of a plan's earlier assignments, which its later ones must respect.
-struct Draft<'a> {
+struct PartialPlan<'a> {
     /// For each agent that gets a task: what its offers have left, and the host ports that are taken.
     launches: BTreeMap<AgentId, (Resources, Vec<HostPort>)>,
     assumed: Cow<'a, AssumedPods>,
 }
 
 impl PlannerInput<'_> {
-    fn is_nominated_above(&self, agent: &AgentId, pod: &PodEntry) -> bool {
+    fn is_nominated_for_higher_priority(&self, agent: &AgentId, pod: &PodEntry) -> bool {
         self.nominations.priority_on(agent).is_some_and(|priority| priority > pod.priority())
     }
 
@@ -84,22 +84,22 @@ impl PlannerInput<'_> {
 
 impl<'a> OfferPlanner<'a> {
     /// Assigns as many of the pods as fit the offers together, in order.
-    pub(super) fn plan(mut self, uids: &[PodUid], offers: &Cycle) -> Vec<Assignment> {
-        let mut draft = Draft { launches: BTreeMap::new(), assumed: Cow::Borrowed(self.state.assumed) };
+    pub(super) fn plan(mut self, uids: &[PodUid], offers: &CycleOffers) -> Vec<Assignment> {
+        let mut partial = PartialPlan { launches: BTreeMap::new(), assumed: Cow::Borrowed(self.state.assumed) };
         let mut plan = Vec::new();
         for (index, uid) in uids.iter().enumerate() {
             let Some(pod) = self.state.pods.get(uid) else { continue };
-            let Some(assignment) = self.assign(pod, offers, &draft) else { continue };
+            let Some(assignment) = self.assign(pod, offers, &partial) else { continue };
             if index + 1 < uids.len() {
                 let Assignment { agent, allocation, bindings, .. } = &assignment;
                 self.placer.assume(uid, pod.info.clone(), agent, bindings);
                 if assignment.is_launch() {
-                    let (free, ports) = draft.launches.entry(agent.clone()).or_default();
+                    let (free, ports) = partial.launches.entry(agent.clone()).or_default();
                     free.clone_from(&allocation.remainder);
                     ports.extend(pod.request().iter().flat_map(|request| &request.host_ports));
-                    draft.assumed.to_mut().remove(uid);
+                    partial.assumed.to_mut().remove(uid);
                 } else {
-                    draft.assumed.to_mut().insert(uid, agent, &allocation.task);
+                    partial.assumed.to_mut().insert(uid, agent, &allocation.task);
                 }
             }
             plan.push(assignment);
@@ -107,29 +107,32 @@ impl<'a> OfferPlanner<'a> {
         plan
     }
 
-    fn assign(&mut self, pod: &PodEntry, offers: &Cycle, draft: &Draft) -> Option<Assignment> {
+    fn assign(&mut self, pod: &PodEntry, offers: &CycleOffers, partial: &PartialPlan) -> Option<Assignment> {
         let (state, uid, request) = (self.state, pod.bundle.uid(), pod.request()?);
         let disks = DiskRequest::new(self.placer.storage(), &pod.info);
         let capacity = |id: &AgentId, agent: &'a Agent| AgentCapacity {
-            has_executor: agent.executor.is_some() || draft.launches.contains_key(id),
+            has_executor: agent.executor.is_some() || partial.launches.contains_key(id),
             ..agent.capacity()
         };
-        let free = |id: &AgentId| draft.launches.get(id).map(|(free, _)| free);
+        let free = |id: &AgentId| partial.launches.get(id).map(|(free, _)| free);
         let allocate = |id: &AgentId, agent: AgentCapacity, free: &Resources| {
-            let planned_ports = draft.launches.get(id).into_iter().flat_map(|(_, ports)| ports);
+            let planned_ports = partial.launches.get(id).into_iter().flat_map(|(_, ports)| ports);
             let used_ports = state.used_ports(id).chain(planned_ports);
             let allocation = request.allocate(agent, free, used_ports, state.policy).ok()?;
             let has_kubelet_port = agent.has_executor || state.kubelet_port.is_available_in(&allocation.remainder);
-            let is_allowed = has_kubelet_port && draft.assumed.fit_in_remainder(uid, id, &allocation.remainder);
+            let is_allowed = has_kubelet_port && partial.assumed.fit_in_remainder(uid, id, &allocation.remainder);
             if is_allowed { disks.allocate(allocation).ok() } else { None }
         };
         let fit = |id: &AgentId, offers: &AgentOffers| {
-            let agent = state.agents.get(id).filter(|it| it.blocked.is_none() && !state.is_nominated_above(id, pod))?;
+            let agent = state
+                .agents
+                .get(id)
+                .filter(|it| it.blocked.is_none() && !state.is_nominated_for_higher_priority(id, pod))?;
             let (capacity, free) = (capacity(id, agent), free(id).unwrap_or(&offers.free));
             let utilization = request.utilization(capacity, free)?;
             // Allocating is costly, so if the scalars alone decide, it is done only for the best agent. An agent whose
             // offer has no port for a new executor is blocked already.
-            if request.has_ports() || !disks.is_empty() || draft.assumed.any_on(id) {
+            if request.has_ports() || !disks.is_empty() || partial.assumed.any_on(id) {
                 allocate(id, capacity, free)?;
             }
             Some(Fit { utilization, failed_launches: agent.failed_launches })
@@ -167,7 +170,7 @@ impl<'a> OfferPlanner<'a> {
             if let Some((free, _)) = state.offers.remainder(id) {
                 disks.allocate(request.allocate(agent.capacity(), &free, state.used_ports(id), state.policy)?)?;
             }
-            if state.is_nominated_above(id, pod) { Err(NOMINATED) } else { Ok(()) }
+            if state.is_nominated_for_higher_priority(id, pod) { Err(NOMINATED) } else { Ok(()) }
         };
         let agents = state.agents.one_or_all(pod.pinned_to.as_ref());
         Some(read(&mut agents.map(|(id, agent)| check(id, agent).err().unwrap_or(UnschedulableReason::NotOffered))))
@@ -204,12 +207,17 @@ impl<'a> OfferPlanner<'a> {
 /// A pod with its task and that task's resources.
 type TaskVictim<'a> = Victim<'a, (&'a TaskId, Resources)>;
 
-/// The agent's pods of a priority `below` this one that may be preempted, in the queue's order.
-fn victims_on<'a>(state: PlannerInput<'a>, id: &'a AgentId, total: &Resources, below: i32) -> Vec<TaskVictim<'a>> {
+/// The agent's pods of lower priority that may be preempted, in the queue's order.
+fn victims_on<'a>(
+    state: PlannerInput<'a>,
+    id: &'a AgentId,
+    total: &Resources,
+    preemptor_priority: i32,
+) -> Vec<TaskVictim<'a>> {
     let idle_agent = AgentCapacity { total: Some(total), has_executor: true };
     let live = state.tasks.on_agent(id).filter(|task| !is_out_of_contact(task.state) && task.kill.is_none());
     let ranked = live.map(|task| &task.launch.task).filter_map(|task| {
-        let pod = state.pods.get(task.uid()).filter(|pod| pod.from_api && pod.priority() < below)?;
+        let pod = state.pods.get(task.uid()).filter(|pod| pod.from_api && pod.priority() < preemptor_priority)?;
         let resources = (task, pod.request()?.allocate(idle_agent, total, [].iter(), state.policy).ok()?.task);
         Some((pod.rank, Victim { uid: task.uid(), pod: pod.bundle.pod(), priority: pod.priority(), resources }))
     });

@@ -19,7 +19,7 @@ use crate::policy::{LaunchConfig, Policy};
 
 const FAILED_LAUNCH_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(60));
 const GROUP_LABEL: &str = "scheduling.x-k8s.io/pod-group";
-/// Each may be a label or an annotation. The second is that of the coscheduling plugin.
+/// The keys for a gang's minimum size, as a label or an annotation. The second is the coscheduling plugin's.
 const MIN_SIZE_KEYS: [&str; 2] =
     ["k8s.mesosphere.io/pod-group-min-size", "pod-group.scheduling.sigs.k8s.io/min-available"];
 
@@ -223,7 +223,7 @@ impl PreparedPod {
         if from_api && started {
             return Ok(Self { request, gang, envelope: Vec::new() });
         }
-        // If the kubelet refused such a pod instead, its controller would create one replacement after another.
+        // An unsupported pod stays pending. If the kubelet failed it, its controller would replace it endlessly.
         if from_api && let Some(problem) = support::review_from_api_server(pod).refusals.pop() {
             return Err(InvalidPod::Unsupported(problem));
         }

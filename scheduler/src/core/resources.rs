@@ -20,8 +20,8 @@ pub(super) const KUBELET_PORT_FLAG: &str = "--kubelet-port=";
 #[derive(PartialEq)]
 pub(super) struct ResourceRequest {
     pub(super) host_ports: Vec<HostPort>,
-    /// How many more ports the pod takes from the offer, whichever they are.
-    any_ports: usize,
+    /// How many ports the pod takes from the offer without naming their numbers.
+    dynamic_ports: usize,
     scalars: Vec<ScalarRequest>,
     /// The roles whose reservations the pod may use, with `*` for unreserved resources.
     roles: Vec<String>,
@@ -64,7 +64,8 @@ pub(super) struct OfferAllocation {
     pub(super) remainder: Resources,
 }
 
-/// The port on which a new executor's kubelet serves the API server. It also tells the core whether there is one.
+/// The port on which a new executor's kubelet serves the API server. `NoApiServer` is also how the core knows that it
+/// runs without an API server.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum KubeletPort {
     NoApiServer,
@@ -82,7 +83,7 @@ impl KubeletPort {
         let port = match self {
             Self::NoApiServer => return None,
             Self::Fixed(port) => port.into(),
-            // Pods tend to ask for the low ports.
+            // Take the highest port, since pods tend to ask for low ones.
             Self::FromOffer => *allocation.remainder.ranges(PORTS).spans().last()?.end(),
         };
         allocation.executor += allocation.remainder.take_ranges(PORTS, &(port..=port).into()).unwrap_or_default();
@@ -140,12 +141,12 @@ impl ResourceRequest {
         let extended = extended_requests(pod).into_iter().map(|(name, quantity)| (name, quantity.whole()));
         let others = extended.chain([(DISK, disk)]).filter(|(_, units)| *units > 0);
         scalars.extend(others.map(|(name, units)| scalar(name, Scalar::from_whole(units), Scalar::ZERO)));
-        let (any_ports, limited_by_annotation) = (OfferedPorts::wanted(pod)?.len(), roles.len() < role_count);
-        Ok(Self { host_ports: host_ports(pod), any_ports, scalars, roles, limited_by_annotation })
+        let (dynamic_ports, limited_by_annotation) = (OfferedPorts::wanted(pod)?.len(), roles.len() < role_count);
+        Ok(Self { host_ports: host_ports(pod), dynamic_ports, scalars, roles, limited_by_annotation })
     }
 
     pub(super) fn has_ports(&self) -> bool {
-        !self.host_ports.is_empty() || self.any_ports > 0
+        !self.host_ports.is_empty() || self.dynamic_ports > 0
     }
 
     /// Whether the agent would have the resources if it were idle.
@@ -153,19 +154,19 @@ impl ResourceRequest {
         let Some(total) = agent.total else { return Ok(()) };
         let framework_roles = usable_roles(&policy.role);
         for ScalarRequest { name, pod, executor } in &self.scalars {
-            let [for_pod, for_both] =
+            let [for_pod, for_framework] =
                 [&self.roles, &framework_roles].map(|roles| total.takeable(name, |it| is_usable(roles, it)));
             let too_small = |has, executor| UnschedulableReason::TooSmall {
                 resource: name.clone(),
                 need: amount(*pod),
                 executor,
                 has: amount(has),
-                limited_by_role: self.limited_by_annotation || for_both < total.takeable(name, |_| true),
+                limited_by_role: self.limited_by_annotation || for_framework < total.takeable(name, |_| true),
             };
             if for_pod < *pod {
                 return Err(too_small(for_pod, None));
-            } else if for_both < *pod + *executor {
-                return Err(too_small(for_both, Some(amount(*executor))));
+            } else if for_framework < *pod + *executor {
+                return Err(too_small(for_framework, Some(amount(*executor))));
             }
         }
         if self.host_ports.is_empty() {
@@ -185,8 +186,8 @@ impl ResourceRequest {
         let fraction = |part: Scalar, whole: Scalar| (part.milli() as f64 / whole.milli().max(1) as f64).min(1.0);
         let usable = |resource: &Resource| is_usable(&self.roles, resource);
         for &ScalarRequest { ref name, pod, executor } in &self.scalars {
-            let both = if agent.has_executor { pod } else { pod + executor };
-            if free.takeable(name, usable) < pod || (both > pod && free.takeable(name, |_| true) < both) {
+            let needed = if agent.has_executor { pod } else { pod + executor };
+            if free.takeable(name, usable) < pod || (needed > pod && free.takeable(name, |_| true) < needed) {
                 return None;
             }
             let in_use = match name.as_str() {
@@ -194,7 +195,7 @@ impl ResourceRequest {
                 MEM => &mut utilization.memory,
                 _ => continue,
             };
-            *in_use = 1.0 - fraction(free.scalar(name) - both, agent.total.unwrap_or(free).scalar(name));
+            *in_use = 1.0 - fraction(free.scalar(name) - needed, agent.total.unwrap_or(free).scalar(name));
             let reserved = free.takeable(name, |it| it.reserved_role().is_some() && usable(it));
             utilization.reserved += fraction(reserved.min(pod), pod) / 2.0;
         }
@@ -224,12 +225,13 @@ impl ResourceRequest {
         }
         let managed: Ranges = managed.into_iter().map(|wanted| u64::from(wanted.port)).collect();
         let mut task = usable.take_ranges(PORTS, &managed).unwrap_or_default();
-        let any_ports: Vec<u64> = usable.ranges(PORTS).numbers().take(self.any_ports).collect();
-        if any_ports.len() < self.any_ports {
-            let [need, offered] = [self.any_ports, any_ports.len()].map(|count| Scalar::from_whole(count as u64));
+        let dynamic_ports: Vec<u64> = usable.ranges(PORTS).numbers().take(self.dynamic_ports).collect();
+        if dynamic_ports.len() < self.dynamic_ports {
+            let [need, offered] =
+                [self.dynamic_ports, dynamic_ports.len()].map(|count| Scalar::from_whole(count as u64));
             return Err(insufficient(PORTS, need, offered));
         }
-        task += usable.take_ranges(PORTS, &any_ports.into_iter().collect()).unwrap_or_default();
+        task += usable.take_ranges(PORTS, &dynamic_ports.into_iter().collect()).unwrap_or_default();
         // The pod's share comes before the executor's, since only the pod may be limited to some roles.
         for ScalarRequest { name, pod, .. } in &self.scalars {
             task += usable.take_scalar(name, *pod).ok_or_else(|| insufficient(name, *pod, usable.scalar(name)))?;

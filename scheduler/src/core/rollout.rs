@@ -20,15 +20,14 @@ const START_DELAY: Duration = Duration::from_millis(100);
 const SLOT_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// Added to the timeout of an executor's new child process, so that the old one can be restarted and answer.
 const ANSWER_MARGIN: Duration = Duration::from_secs(30);
-/// How often an executor is queried, by its state.
-const WHILE_UPGRADING: Duration = Duration::from_secs(1);
-const WHILE_IDLE: Duration = Duration::from_secs(300);
-const WHILE_UNKNOWN: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
-/// A new child that has come up may still be rolled back.
-const AFTER_UPGRADE: Backoff = Backoff::new(Duration::from_secs(2), WHILE_IDLE);
+const UPGRADING_QUERY_INTERVAL: Duration = Duration::from_secs(1);
+const IDLE_QUERY_INTERVAL: Duration = Duration::from_secs(300);
+const UNKNOWN_QUERY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
+/// Frequent at first, since a new child process that has started may still be rolled back.
+const UPGRADED_QUERY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), IDLE_QUERY_INTERVAL);
 const BLOCKED_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(120));
 /// The limit on each text that an executor sends, in bytes.
-const MAX_TEXT: usize = 1024;
+const MAX_TEXT_BYTES: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct RolloutController {
@@ -62,7 +61,7 @@ struct ExecutorUpgrade {
 }
 
 fn truncate(text: &str) -> String {
-    text[..text.floor_char_boundary(MAX_TEXT)].to_owned()
+    text[..text.floor_char_boundary(MAX_TEXT_BYTES)].to_owned()
 }
 
 impl RolloutController {
@@ -106,7 +105,7 @@ impl RolloutController {
             program: None,
             started_here: false,
             last_contact: now,
-            query_backoff: WHILE_UNKNOWN,
+            query_backoff: UNKNOWN_QUERY_BACKOFF,
             blocked_backoff: BLOCKED_BACKOFF,
             attempts: 0,
             last_block_cause: None,
@@ -126,21 +125,22 @@ impl RolloutController {
         }
     }
 
-    /// Asks the executor how it compares with the wanted release. If its upgrade has been started, this tells it to begin.
+    /// Asks the executor how it compares with the wanted release. If `started_here` is set, the same message tells it
+    /// to upgrade.
     pub(super) fn query(&mut self, now: Instant, agent: &AgentId, wanted: &LaunchConfig, out: &mut Outbox) {
         let (Some(policy), Some(upgrade)) = (&wanted.rollout, self.executors.get_mut(agent)) else { return };
         let timeout = Duration::from_secs(policy.timeout.as_secs()).saturating_add(ANSWER_MARGIN);
         let next_query = match upgrade.state {
             RolloutState::Blocked => {
                 upgrade.state = RolloutState::Waiting;
-                out.timers.set(Timer::QueryExecutor(agent.clone()), now + WHILE_IDLE);
+                out.timers.set(Timer::QueryExecutor(agent.clone()), now + IDLE_QUERY_INTERVAL);
                 return out.timers.set_no_later_than(Timer::StartUpgrades, now + START_DELAY);
             }
             RolloutState::Upgrading if now - upgrade.last_contact > timeout => {
                 let detail = "it fell silent in its turn".to_owned();
                 return self.transition(now, agent, (RolloutState::Unknown, Some(detail)), out);
             }
-            RolloutState::Upgrading => WHILE_UPGRADING,
+            RolloutState::Upgrading => UPGRADING_QUERY_INTERVAL,
             _ => upgrade.query_backoff.next_delay(),
         };
         out.timers.set(Timer::QueryExecutor(agent.clone()), now + next_query);
@@ -182,17 +182,17 @@ impl RolloutController {
         }
         let succeeded = std::mem::take(&mut upgrade.started_here) && state == RolloutState::Current;
         upgrade.query_backoff = match state {
-            RolloutState::Unknown => WHILE_UNKNOWN,
-            _ if succeeded => AFTER_UPGRADE,
-            _ => Backoff::new(WHILE_IDLE, WHILE_IDLE),
+            RolloutState::Unknown => UNKNOWN_QUERY_BACKOFF,
+            _ if succeeded => UPGRADED_QUERY_BACKOFF,
+            _ => Backoff::new(IDLE_QUERY_INTERVAL, IDLE_QUERY_INTERVAL),
         };
         let (next_query, notify) = match state {
-            RolloutState::Upgrading => (WHILE_UPGRADING, false),
+            RolloutState::Upgrading => (UPGRADING_QUERY_INTERVAL, false),
             RolloutState::Blocked => {
                 let is_new_cause = std::mem::replace(&mut upgrade.last_block_cause, detail.clone()) != detail;
                 (upgrade.blocked_backoff.next_delay(), is_new_cause)
             }
-            RolloutState::Waiting => (WHILE_IDLE, false),
+            RolloutState::Waiting => (IDLE_QUERY_INTERVAL, false),
             RolloutState::Current => (upgrade.query_backoff.next_delay(), succeeded || detail.is_some()),
             _ => (upgrade.query_backoff.next_delay(), true),
         };

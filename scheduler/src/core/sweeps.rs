@@ -1,7 +1,8 @@
 //! Sweeps: removing the containers that an executor has left on its agent by dying.
 //!
-//! Usually the executor's warden removes them. If that died too, as in a reboot, only another executor can, and every
-//! executor does as it starts. Where no pod brings a new executor, a task with no pod starts one: the sweeper.
+//! Usually the executor's warden, a process that outlives it, removes them. If that died too, as in a reboot, the node
+//! is *dirty* until the next executor starts there and removes them. If no pod is launched there, the scheduler
+//! launches a task with no pod, only to start an executor: the *sweeper*.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -16,15 +17,15 @@ use super::resources::ResourceRequest;
 use super::tasks::{LAUNCH_TIMEOUT, Task};
 use crate::policy::Policy;
 
-/// The first delay gives a restarted pod the time to bring an executor.
+/// Between attempts. During the first delay a restarted pod may start an executor, which makes the sweep needless.
 const BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(300));
 /// Enough to outlast a runtime that is slow after a reboot.
 const MAX_ATTEMPTS: u32 = 12;
-/// While the agent is away, or seems to have an executor.
+/// How often a postponed sweep is reconsidered, while its agent is unlisted or seems to have an executor.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
-/// For the fetch, the wait for a warden, and the work.
+/// The time for a sweeper to be fetched, wait for any surviving warden, and remove the containers.
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(120);
-/// The list of dirty nodes is stored, with an API server in a ConfigMap.
+/// Bounded because the list is stored in the journal, which may have to fit a ConfigMap.
 const MAX_DIRTY_NODES: usize = 2000;
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! The task table: every task that may be live, from its launch to its terminal status, and its reconciliation.
+//! The task table: every task that may be live, from its launch to its terminal status.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use mesolet_contract::{ExecutorResponse, Request, Secrets, StatusUpdate, TaskId};
 use mesolet_daemon::Backoff;
 use mesolet_pod::PodUid;
-use mesolet_proto::v1::scheduler::call::{self, Reconcile, reconcile};
+use mesolet_proto::v1::scheduler::call;
 use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, KillPolicy, OfferId, TaskState, TaskStatus};
 
@@ -21,7 +21,7 @@ const UPDATE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::f
 #[derive(Default)]
 pub(super) struct TaskTable {
     tasks: BTreeMap<TaskId, Task>,
-    /// A pod has at most one task. A task that is not here is an orphan, and is being killed.
+    /// A pod has at most one task. A task missing from this map is an orphan, and is being killed.
     by_pod: BTreeMap<PodUid, TaskId>,
     /// No entry is empty.
     by_agent: BTreeMap<AgentId, BTreeSet<TaskId>>,
@@ -33,16 +33,16 @@ pub(super) struct Task {
     pub(super) executor_status: Option<StatusUpdate>,
     /// The pod is the API server's, and may be bound to this task once it has started.
     pub(super) from_api: bool,
-    /// The offers that it was launched on, until Mesos has answered.
+    /// The offers of its `ACCEPT`, kept until the first status so that they can be declined if that call was lost.
     pub(super) offers: Vec<OfferId>,
-    /// Its executor was running already. That may have been about to exit, so a failed launch may be only a race.
+    /// It was launched on a running executor. That one may have been exiting, so a failed launch may be only a race.
     pub(super) joined_executor: bool,
     /// A change to the pod, repeated until the executor answers.
     pub(super) update: Option<(Request, Backoff)>,
     /// The grace period of a kill, which is repeated until the task ends.
     pub(super) kill: Option<(Option<Duration>, Backoff)>,
     /// The terminal state that the master has reported, while the executor's own status is still on its way.
-    master_state: Option<TaskState>,
+    end_from_master: Option<TaskState>,
 }
 
 /// What a status has done to a task, for `Core` to act on.
@@ -73,7 +73,7 @@ impl Task {
             joined_executor: true,
             update: None,
             kill: None,
-            master_state: None,
+            end_from_master: None,
         }
     }
 
@@ -189,13 +189,18 @@ impl TaskTable {
 
         // Only a status that an agent repeats until it is acknowledged has a UUID. The master's own have none.
         let from_master = status.uuid.is_none();
-        let restated = [Reason::Reconciliation, Reason::AgentReregistered].map(|reason| Some(reason.into()));
-        if from_master && restated.contains(&status.reason) && matches!(state, TaskFinished | TaskFailed | TaskKilled) {
-            // The master knows such a task only while the agent is still repeating the status that has the exit codes.
-            task.master_state = Some(state);
+        let reconciliation_reasons =
+            [Reason::Reconciliation, Reason::AgentReregistered].map(|reason| Some(reason.into()));
+        if from_master
+            && reconciliation_reasons.contains(&status.reason)
+            && matches!(state, TaskFinished | TaskFailed | TaskKilled)
+        {
+            // Wait for the executor's status, which has the exit codes. The agent is still retrying it, or the master
+            // would have forgotten the task.
+            task.end_from_master = Some(state);
             return TaskChange::None;
         }
-        if let Some(ended) = task.master_state.filter(|_| from_master && (out_of_contact || state.is_terminal())) {
+        if let Some(ended) = task.end_from_master.filter(|_| from_master && (out_of_contact || state.is_terminal())) {
             return TaskChange::Ended { last: StatusUpdate::new(ended, "its last status was lost"), refused: false };
         }
         if state.is_terminal() && task.never_ran(status, &reported) {
@@ -282,71 +287,4 @@ impl TaskTable {
             }
         }
     }
-}
-
-/// No task has this ID. So the master's answer for it is about the agent that the request names, if any.
-pub(super) const PROBE_TASK: &str = "mesolet-agent-probe";
-
-/// Periodic reconciliation finds tasks that the core does not know, and statuses that the master sent only once.
-pub(super) const RECONCILE_INTERVAL: Duration = Duration::from_secs(5 * 60);
-const RECONCILE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
-/// The master does not answer for an agent that has yet to reregister, which can take minutes.
-pub(super) const TASK_LIST_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Task reconciliation: first explicit, for the tasks that the core knows, and then implicit, for any others.
-pub(super) struct Reconciler {
-    /// The tasks to ask about until the master answers.
-    unconfirmed: BTreeMap<TaskId, AgentId>,
-    backoff: Backoff,
-    implicit_pending: bool,
-}
-
-impl Reconciler {
-    pub(super) fn new() -> Self {
-        Self { unconfirmed: BTreeMap::new(), backoff: RECONCILE_BACKOFF, implicit_pending: false }
-    }
-
-    pub(super) fn request_all(&mut self, now: Instant, tasks: &TaskTable, out: &mut Outbox) {
-        let unconfirmed = tasks.iter().map(|task| (task.launch.task.clone(), task.launch.agent.clone())).collect();
-        *self = Self { unconfirmed, backoff: RECONCILE_BACKOFF, implicit_pending: true };
-        out.timers.set(Timer::Reconcile, now);
-        out.timers.set(Timer::ReconcileAll, now + RECONCILE_INTERVAL);
-    }
-
-    pub(super) fn request<'a>(&mut self, now: Instant, tasks: impl IntoIterator<Item = &'a Task>, out: &mut Outbox) {
-        for Task { launch, .. } in tasks {
-            if self.unconfirmed.insert(launch.task.clone(), launch.agent.clone()).is_none() {
-                self.backoff.reset();
-                out.timers.set(Timer::Reconcile, now);
-            }
-        }
-    }
-
-    pub(super) fn confirm(&mut self, now: Instant, id: &TaskId, out: &mut Outbox) {
-        if self.unconfirmed.remove(id).is_some() && self.unconfirmed.is_empty() {
-            out.timers.set(Timer::Reconcile, now);
-        }
-    }
-
-    pub(super) fn handle_timer(&mut self, now: Instant, out: &mut Outbox) {
-        if !out.connected {
-            return;
-        }
-        if !self.unconfirmed.is_empty() {
-            let task = |(id, agent): (TaskId, _)| reconcile::Task { task_id: id.to_mesos(), agent_id: Some(agent) };
-            out.call(Reconcile { tasks: self.unconfirmed.clone().into_iter().map(task).collect() });
-            out.timers.set(Timer::Reconcile, now + self.backoff.next_delay());
-        } else if std::mem::take(&mut self.implicit_pending) {
-            out.call(Reconcile { tasks: Vec::new() });
-            if out.timers.is_set(&Timer::AwaitTaskList) {
-                // Nothing marks the end of the list. The master answers in order, so the probe's answer does.
-                probe(None, out);
-            }
-        }
-    }
-}
-
-/// Reconciles [`PROBE_TASK`].
-pub(super) fn probe(agent_id: Option<AgentId>, out: &mut Outbox) {
-    out.call(Reconcile { tasks: vec![reconcile::Task { task_id: PROBE_TASK.into(), agent_id }] });
 }

@@ -97,7 +97,7 @@ pub(crate) struct AgentView {
     id: String,
     node: String,
     total: Option<String>,
-    /// Offers are declined within moments, so this is most often all there is to see of them.
+    /// Unused offers are declined at once, so this is usually the only sign of what was offered.
     left_of_last_offer: Option<String>,
     executor: Option<String>,
     /// This and the hash are what the executor reports.

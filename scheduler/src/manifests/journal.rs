@@ -172,13 +172,15 @@ impl Journal {
     /// `advice` ends the message for a damaged journal.
     pub(crate) fn decode_with_advice(bytes: &[u8], advice: &'static str) -> Result<Self, JournalError> {
         #[derive(Deserialize)]
-        struct Head {
+        struct VersionOnly {
             version: u32,
         }
         let damaged = |cause| JournalError::Damaged { cause, advice };
         match serde_json::from_slice(bytes).map_err(damaged)? {
-            Head { version: VERSION } => Ok(serde_json::from_slice::<Versioned<_>>(bytes).map_err(damaged)?.body),
-            Head { version } => Err(JournalError::NewerVersion(version)),
+            VersionOnly { version: VERSION } => {
+                Ok(serde_json::from_slice::<Versioned<_>>(bytes).map_err(damaged)?.body)
+            }
+            VersionOnly { version } => Err(JournalError::NewerVersion(version)),
         }
     }
 }

@@ -268,7 +268,7 @@ impl ManifestController {
             (RunState::Active { stopping: true, .. }, _) => {}
             (RunState::Active { uid, .. }, Some(manifest)) => {
                 let agent = replica.static_node.as_ref().map(|static_node| AgentId::new(&static_node.agent));
-                self.core.upsert(now, replica.pod(&manifest, uid.clone()), agent);
+                self.core.upsert_from_manifest(now, replica.pod(&manifest, uid.clone()), agent);
             }
             (RunState::Active { uid, stopping, .. }, None) => {
                 (*stopping, self.journal_changed) = (true, true);

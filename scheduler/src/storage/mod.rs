@@ -31,7 +31,7 @@ use self::objects::{reclaim_action, unsupported_reason, volume_name};
 /// stored in the ConfigMap before the request, so that a crash leaks no volume.
 pub(crate) type Unpublished = BTreeMap<String, PersistentVolume>;
 
-/// Further claims wait.
+/// Unpublished volumes must fit the ConfigMap, so past this many, claims wait.
 const MAX_UNPUBLISHED: usize = 128;
 
 #[derive(Clone, Debug, PartialEq)]

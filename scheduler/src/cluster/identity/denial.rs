@@ -66,7 +66,7 @@ pub(super) enum Denial {
 #[derive(Debug, thiserror::Error)]
 pub(super) enum InvalidRequest {
     #[error("{0}")]
-    Form(&'static str),
+    Malformed(&'static str),
     #[error("is for {requested:?}, and this agent's executor may be only {allowed}")]
     Subject { requested: String, allowed: String },
     #[error("names {requested:?}, and may name only {allowed:?}")]

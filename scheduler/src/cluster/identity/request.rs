@@ -6,7 +6,7 @@ use mesolet_contract::identity::{CertificatePurpose, CertificateRequests, NodeNa
 use x509_parser::oid_registry::{OID_X509_COMMON_NAME, OID_X509_ORGANIZATION_NAME};
 use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509CertificationRequest as Request};
 
-use super::denial::InvalidRequest::Form;
+use super::denial::InvalidRequest::Malformed;
 use super::denial::{Denial, InvalidRequest};
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -26,7 +26,7 @@ pub(super) fn check(requests: &CertificateRequests, names: &NodeNames) -> Result
         }
         let (der, own_key) = check_one(pem, purpose, names).map_err(|cause| Denial::InvalidRequest(purpose, cause))?;
         if *key.get_or_insert_with(|| own_key.clone()) != own_key {
-            return Err(Denial::InvalidRequest(purpose, Form("is for another key than the others")));
+            return Err(Denial::InvalidRequest(purpose, Malformed("is for another key than the others")));
         }
         checked.push((purpose, der));
     }
@@ -36,11 +36,11 @@ pub(super) fn check(requests: &CertificateRequests, names: &NodeNames) -> Result
 /// Returns the request in DER, and its key.
 fn check_one(pem: &str, purpose: CertificatePurpose, names: &NodeNames) -> Result<(Vec<u8>, Vec<u8>), InvalidRequest> {
     if pem.len() > MAX_REQUEST_BYTES {
-        return Err(Form("is too long"));
+        return Err(Malformed("is too long"));
     }
-    let der = x509_parser::pem::parse_x509_pem(pem.as_bytes()).map_err(|_| Form("is not PEM"))?.1.contents;
-    let Ok(([], request)) = Request::from_der(&der) else { return Err(Form("is malformed")) };
-    request.verify_signature().map_err(|_| Form("is not signed by its key"))?;
+    let der = x509_parser::pem::parse_x509_pem(pem.as_bytes()).map_err(|_| Malformed("is not PEM"))?.1.contents;
+    let Ok(([], request)) = Request::from_der(&der) else { return Err(Malformed("is malformed")) };
+    request.verify_signature().map_err(|_| Malformed("is not signed by its key"))?;
     check_names(&request, purpose, names)?;
     Ok((der.clone(), request.certification_request_info.subject_pki.raw.to_vec()))
 }
@@ -56,12 +56,12 @@ fn check_names(request: &Request, purpose: CertificatePurpose, names: &NodeNames
     }
     // The signer would read a second set of extensions, which the loop below would miss.
     if request.certification_request_info.attributes().len() > 1 {
-        return Err(Form("has more than one attribute"));
+        return Err(Malformed("has more than one attribute"));
     }
     let allowed = purpose.alternative_names(names);
     for extension in request.requested_extensions().into_iter().flatten() {
         let ParsedExtension::SubjectAlternativeName(list) = extension else {
-            return Err(Form("asks for an extension other than names"));
+            return Err(Malformed("asks for an extension other than names"));
         };
         for name in &list.general_names {
             let text = match *name {

@@ -82,7 +82,7 @@ impl SavedNodes {
         }
     }
 
-    /// For a Node whose agent has left with no pod. Its copy is kept only if the operator has set something.
+    /// Called after the scheduler has deleted a Node. Its copy is kept only if the operator has set something.
     pub(super) fn drop_unless_customized(&mut self, name: &str) {
         self.absent.retain(|it| it.name != name || it.is_cordoned_or_tainted() || !it.settings.labels.is_empty());
     }

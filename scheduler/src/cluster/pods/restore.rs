@@ -1,6 +1,6 @@
 //! Keeps a pod from running twice when the API server has lost the record of its first run.
 //!
-//! That happens when etcd is restored, or someone removes the pod's annotations. So a pod that comes in a list is
+//! That happens when etcd is restored, or someone removes the pod's annotations. So a pod from the watch's full list is
 //! neither bound nor ended until it has been compared with the tasks that the master remembers.
 
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ use mesolet_proto::v1::{AgentId, TaskState};
 
 use super::PodController;
 use super::status::is_terminal;
-use super::tracked::{TaskPhase, WRITE_PHASE_AFTER};
+use super::tracked::{KUBELET_STATUS_TIMEOUT, TaskPhase};
 use crate::cluster::nodes::NodeController;
 use crate::cluster::past_tasks::PastTask;
 use crate::core::{Core, Launch, Termination};
@@ -52,7 +52,7 @@ impl PodController {
         match (&tracked.bound, end) {
             (None, None) => tracked.set_bound(now, core, task, agent),
             (Some((bound, _)), _) if *bound != task => {}
-            (Some(_), end) if !matches!(tracked.phase, TaskPhase::NoTask { .. }) => tracked.past_end = end,
+            (Some(_), end) if !matches!(tracked.task_phase, TaskPhase::NoTask { .. }) => tracked.end_from_master = end,
             (_, Some(end)) => self.end_pod(now, core, (task, agent), end),
             (Some(_), None) => {}
         }
@@ -65,7 +65,7 @@ impl PodController {
         if let Some(tracked) = self.pods.get(uid)
             && (tracked.bound.is_none() && !tracked.awaits_past_tasks && !tracked.adopted)
             && tracked.pod.status.as_ref().is_some_and(|status| status.start_time.is_some())
-            && let TaskPhase::Launched { launch: Launch { task, agent, started: true, .. }, .. } = &tracked.phase
+            && let TaskPhase::Launched { launch: Launch { task, agent, started: true, .. }, .. } = &tracked.task_phase
         {
             let message = format!("the pod had already run when its annotation {TASK_ID} was removed");
             self.end_pod(now, core, (task.clone(), agent.clone()), (TaskState::TaskLost, message));
@@ -74,10 +74,10 @@ impl PodController {
 
     /// Ends a pod that must not run again, and kills any task that was launched for it in the meantime.
     fn end_pod(&mut self, now: Instant, core: &mut Core, bound: (TaskId, AgentId), end: (TaskState, String)) {
-        let (uid, write_at) = (bound.0.uid().clone(), now + WRITE_PHASE_AFTER);
+        let (uid, write_at) = (bound.0.uid().clone(), now + KUBELET_STATUS_TIMEOUT);
         let Some(tracked) = self.pods.get_mut(&uid) else { return };
         let termination = Termination { task: Some(bound.0.clone()), state: end.0, message: end.1, summary: None };
-        tracked.phase = TaskPhase::Ended { termination: Box::new(termination), write_at };
+        tracked.task_phase = TaskPhase::Ended { termination: Box::new(termination), write_at };
         (tracked.bound, tracked.submitted) = (Some(bound), None);
         core.remove_pod(now, &uid, None);
         self.timers.set(uid, write_at);

@@ -12,7 +12,7 @@ use mesolet_proto::v1::TaskState;
 
 use super::PodController;
 use super::status::{is_controlled_by, is_deleting, is_terminal};
-use super::tracked::{TaskPhase, WRITE_PHASE_AFTER, annotated_task, node_name};
+use super::tracked::{KUBELET_STATUS_TIMEOUT, TaskPhase, annotated_task, node_name};
 use crate::cluster::nodes::NodeController;
 use crate::core::{Core, Launch, Notice};
 
@@ -56,18 +56,18 @@ impl PodController {
     /// Lets the core acknowledge a task's end once the pod's phase is stored, or the pod is free to be launched again.
     fn release_ended_task(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, uid: &PodUid) {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
-        let TaskPhase::Ended { termination, write_at } = &mut tracked.phase else { return };
-        if let Some((state, message)) = tracked.past_end.take()
+        let TaskPhase::Ended { termination, write_at } = &mut tracked.task_phase else { return };
+        if let Some((state, message)) = tracked.end_from_master.take()
             && (termination.summary.is_none() && state != termination.state)
         {
             // The kubelet may still have the pod and know more, so it gets time to write the phase first.
-            (termination.state, termination.message, *write_at) = (state, message, now + WRITE_PHASE_AFTER);
+            (termination.state, termination.message, *write_at) = (state, message, now + KUBELET_STATUS_TIMEOUT);
             self.timers.set(uid.clone(), *write_at);
         }
         let executor_died = termination.summary.is_none()
             && matches!(termination.state, TaskState::TaskFailed | TaskState::TaskGone | TaskState::TaskLost);
         let may_still_run = tracked.bound.as_ref().zip(node_name(&tracked.pod)).is_some_and(|((_, agent), node)| {
-            // A wait that has begun goes on while the agent is away, and ends if its Node is deleted.
+            // A pod that awaits a sweep keeps waiting while the agent is unlisted, unless its Node is deleted.
             core.is_sweeping(agent)
                 || (tracked.awaits_sweep && nodes.agent(node).is_some() && core.needs_sweep(agent, node))
         });
@@ -76,12 +76,12 @@ impl PodController {
             self.timers.set(uid.clone(), (now + SWEEP_POLL_INTERVAL).max(*write_at));
         }
         if is_terminal(&tracked.pod) {
-            tracked.phase = TaskPhase::NO_TASK;
+            tracked.task_phase = TaskPhase::NO_TASK;
             core.acknowledge_end(uid);
         } else if tracked.bound.is_none() && !self.queue.is_in_flight(uid) {
             let delay = tracked.relaunch_backoff.get_or_insert(RELAUNCH_BACKOFF).next_delay();
             let (cause, relaunch_at) = (termination.message.clone(), now + delay);
-            tracked.phase = TaskPhase::NoTask { not_before: Some(relaunch_at) };
+            tracked.task_phase = TaskPhase::NoTask { not_before: Some(relaunch_at) };
             self.timers.set(uid.clone(), relaunch_at);
             if !is_deleting(&tracked.pod) && !cause.is_empty() {
                 self.report_relaunch(uid, &cause);
@@ -95,7 +95,7 @@ impl PodController {
         let pod = tracked.pod.clone();
         let (terminal, deleting, has_node) = (is_terminal(&pod), is_deleting(&pod), node_name(&pod).is_some());
         let pinned_to = node_name(&pod).and_then(|node| nodes.agent(node)).cloned();
-        let should_run = match &mut tracked.phase {
+        let should_run = match &mut tracked.task_phase {
             TaskPhase::Ended { .. } | TaskPhase::Launched { killed: true, .. } => false,
             TaskPhase::NoTask { not_before } => {
                 let spec = pod.pod_spec();
@@ -132,11 +132,13 @@ impl PodController {
             }
         } else if let Some(bundle) = PodBundle::from_api_server(pod.clone()) {
             match &tracked.submitted {
-                Some((old, agent)) if *agent == pinned_to && same_for_placement(old, &pod) => core.refresh_pod(bundle),
+                Some((old, agent)) if *agent == pinned_to && same_for_placement(old, &pod) => {
+                    core.update_pod_status(bundle)
+                }
                 _ => core.upsert_from_api(now, bundle, pinned_to.clone()),
             }
         }
-        // Always the latest version, so that no earlier one is kept in memory.
+        // Replace the pod even if placement sees no change, so that its earlier version is freed.
         tracked.submitted = should_run.then_some((pod, pinned_to));
     }
 
@@ -152,7 +154,7 @@ impl PodController {
             _ => return,
         };
         let Some(tracked) = self.pods.get_mut(uid) else { return core.acknowledge_end(uid) };
-        match (notice, &mut tracked.phase) {
+        match (notice, &mut tracked.task_phase) {
             (Notice::Pending(_, _, explanation), _) => self.report_unschedulable(uid, explanation.message.clone()),
             (Notice::Nominated(_, agent), _) => tracked.nominated.clone_from(agent),
             (Notice::Preempted { by, agent, .. }, _) => {
@@ -167,7 +169,7 @@ impl PodController {
                 }
                 tracked.adopted = matches!(notice, Notice::Adopted(_));
                 let stale_from = if tracked.adopted { now } else { now + STALE_START };
-                tracked.phase = TaskPhase::launched(now, launch.clone(), stale_from);
+                tracked.task_phase = TaskPhase::launched(now, launch.clone(), stale_from);
             }
             (Notice::StatusUpdate(task, _), TaskPhase::Launched { launch, stale_from, bind_at, .. })
                 if launch.task == *task =>
@@ -183,15 +185,15 @@ impl PodController {
             (Notice::LaunchFailed { task, message, .. }, TaskPhase::Launched { launch, .. })
                 if launch.task == *task =>
             {
-                tracked.phase = TaskPhase::NO_TASK;
+                tracked.task_phase = TaskPhase::NO_TASK;
                 self.report_relaunch(uid, message);
             }
             (Notice::Ended(_, termination), TaskPhase::Launched { launch, .. })
                 if termination.task.as_ref() == Some(&launch.task) =>
             {
                 // A summary comes from the kubelet, which then writes the phase itself.
-                let write_at = if termination.summary.is_some() { now + WRITE_PHASE_AFTER } else { now };
-                (tracked.phase, tracked.submitted) =
+                let write_at = if termination.summary.is_some() { now + KUBELET_STATUS_TIMEOUT } else { now };
+                (tracked.task_phase, tracked.submitted) =
                     (TaskPhase::Ended { termination: termination.clone(), write_at }, None);
                 self.timers.set(uid.clone(), write_at);
                 // The sync after the previous notice may have submitted the pod again.

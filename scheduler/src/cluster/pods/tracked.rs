@@ -18,13 +18,12 @@ use crate::cluster::past_tasks::PastTask;
 use crate::core::{Core, Launch, Termination};
 
 /// How long the kubelet has to write a pod's final phase before the scheduler writes it.
-pub(super) const WRITE_PHASE_AFTER: Duration = Duration::from_secs(5);
+pub(super) const KUBELET_STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct TrackedPod {
     pub(super) pod: Arc<Pod>,
-    /// The state of the pod's task, not the pod's `status.phase`.
-    pub(super) phase: TaskPhase,
+    pub(super) task_phase: TaskPhase,
     /// The task that the pod is bound to. Neither a late watch event nor an edit of the annotations changes it.
     pub(super) bound: Option<(TaskId, AgentId)>,
     /// The bind has succeeded, but the watch has not shown it yet.
@@ -32,7 +31,7 @@ pub(super) struct TrackedPod {
     /// The pod came in the watch's full list, and has not been compared with the master's tasks since.
     pub(super) awaits_past_tasks: bool,
     /// The task's final state and message in the master's list. Reconciliation would only say that the task is gone.
-    pub(super) past_end: Option<(TaskState, String)>,
+    pub(super) end_from_master: Option<(TaskState, String)>,
     /// The pod is a StatefulSet's and its executor died, so its containers may run until the agent is swept. It must
     /// not fail before that, or its controller would start a second pod of the same name.
     pub(super) awaits_sweep: bool,
@@ -102,7 +101,7 @@ impl TrackedPod {
     /// `None` if the pod is not bound.
     pub(super) fn as_past_task(&self) -> Option<PastTask> {
         let ((task, agent), status) = (self.bound.clone()?, self.pod.status.as_ref());
-        let end = match (status.and_then(|status| status.phase.as_deref()), &self.phase) {
+        let end = match (status.and_then(|status| status.phase.as_deref()), &self.task_phase) {
             (Some("Succeeded"), _) => Some(TaskState::TaskFinished),
             (Some("Failed"), _) => Some(TaskState::TaskFailed),
             (_, TaskPhase::Ended { termination, .. }) => Some(termination.state),
@@ -115,11 +114,11 @@ impl TrackedPod {
     pub(super) fn set_bound(&mut self, now: Instant, core: &mut Core, task: TaskId, agent: AgentId) {
         let uid = &task.uid().clone();
         self.bound = Some((task.clone(), agent.clone()));
-        match &self.phase {
+        match &self.task_phase {
             TaskPhase::Launched { launch, .. } if launch.task == task => {}
             TaskPhase::Ended { termination, .. } if termination.task.as_ref() == Some(&task) => {}
             _ if is_terminal(&self.pod) => {
-                self.phase = TaskPhase::NO_TASK;
+                self.task_phase = TaskPhase::NO_TASK;
                 core.remove_pod(now, uid, None);
                 core.acknowledge_end(uid);
             }
@@ -127,7 +126,7 @@ impl TrackedPod {
                 let launch = Launch { task, agent, executor: "".into(), ports: host_ports(&self.pod), started: true };
                 core.acknowledge_end(uid);
                 core.recover_bound_task(now, launch.clone());
-                (self.phase, self.submitted) = (TaskPhase::launched(now, launch, now), None);
+                (self.task_phase, self.submitted) = (TaskPhase::launched(now, launch, now), None);
             }
         }
     }

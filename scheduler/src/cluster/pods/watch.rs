@@ -14,7 +14,8 @@ use super::tracked::{TrackedPod, annotated_task, node_name};
 use crate::cluster::nodes::NodeController;
 use crate::core::Core;
 
-/// Needed besides the master's list, which has only the last thousand tasks, and none after the master restarts.
+/// The tasks of deleted pods are remembered here because the master's list has only the last thousand tasks, and none
+/// after the master restarts.
 const MAX_DELETED_TASKS: usize = 2048;
 
 impl PodController {

@@ -40,7 +40,7 @@ impl PodController {
     ) -> Option<(PodUid, (NamespacedName, PodWrite))> {
         self.queue.next(now, |uid| {
             let tracked = self.pods.get(uid)?;
-            if let TaskPhase::Launched { launch, .. } = &tracked.phase
+            if let TaskPhase::Launched { launch, .. } = &tracked.task_phase
                 && nodes.name(&launch.agent).is_none()
             {
                 self.awaiting_node.insert(uid.clone(), launch.agent.clone());
@@ -75,7 +75,7 @@ impl PodController {
 fn needed_write(tracked: &TrackedPod, now: Instant, nodes: &NodeController) -> Option<PodWrite> {
     let (pod, node, is_bound) = (&*tracked.pod, node_name(&tracked.pod), tracked.bound.is_some());
     let (terminal, deleting) = (status::is_terminal(pod), status::is_deleting(pod));
-    match &tracked.phase {
+    match &tracked.task_phase {
         _ if tracked.deletion_unobserved => None,
         // As upstream does, a preempted pod gets the condition first, and is then deleted.
         TaskPhase::Launched { .. } if !deleting && let Some(message) = &tracked.preemption_message => {

@@ -1,4 +1,4 @@
-//! Agents and executors that come and go, the shutdown of idle executors, and the sweeps after dead ones.
+//! Agents and executors that come and go, and the shutdown of idle executors.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use mesolet_proto::v1::master::response::get_agents;
 use mesolet_proto::v1::scheduler::{call, event};
 use mesolet_proto::v1::{AgentId, ExecutorId, ExecutorInfo, TaskState, TaskStatus};
 
-use crate::core::{AgentList, Core, CorePhase, Notice, Timer, agent_node, tasks};
+use crate::core::{AgentList, Core, CorePhase, Notice, Timer, agent_node, reconciler};
 
 impl Core {
     pub(crate) fn request_agent_list(&mut self, now: Instant) {
@@ -36,8 +36,10 @@ impl Core {
             let Some(id) = &agent.agent_info.id else { continue };
             listed.insert(id);
             self.update_agent(now, agent);
-            self.notify_if_changed(id, |core| core.sync_executor(now, id, &executors.remove(id).unwrap_or_default()));
-            // On a drained agent an idle executor would stay, for the logs of its finished pods.
+            self.notify_if_changed(id, |core| {
+                core.sync_executor_from_list(now, id, &executors.remove(id).unwrap_or_default())
+            });
+            // An idle executor stays to serve the logs of finished pods, so on a draining agent it is shut down.
             let is_drained = agent.drain_info.is_some() && self.has_api_server() && !self.is_busy(id);
             if is_drained && let Some(executor) = self.agents.executor(id) {
                 self.out.call(call::Shutdown { executor_id: executor.id.clone(), agent_id: id.clone() });
@@ -60,7 +62,7 @@ impl Core {
         self.notify_if_changed(id, |core| {
             let port = u16::try_from(info.port()).unwrap_or_default();
             core.set_agent_node(id, agent_node(&info.hostname, port, &info.attributes, info.domain.as_ref()));
-            // An offer may have been declined because only the total tells an undeclared port from a taken one.
+            // Retry pods with host ports: an unmanaged port cannot be allocated until the agent's total is known.
             if core.agents.set_listing(id, listed)
                 && core.offers.remainder(id).is_some()
                 && core.pods.waiting(..).any(|pod| pod.has_host_ports())
@@ -71,14 +73,6 @@ impl Core {
         if !was_listed && self.may_be_dirty(id) {
             self.schedule_sweep(now, id);
         }
-    }
-
-    /// Whether a newly listed agent may have a dead executor's containers: its node is marked dirty, or still has an
-    /// executor under an earlier agent ID.
-    fn may_be_dirty(&self, id: &AgentId) -> bool {
-        let name = self.agents.node_name(id);
-        let mut others = self.agents.iter().filter(|(other, agent)| *other != id && agent.executor.is_some());
-        self.sweeps.is_dirty(id, name) || (self.listing_schedule.complete && others.any(|(_, it)| it.node.name == name))
     }
 
     fn notify_if_changed(&mut self, id: &AgentId, change: impl FnOnce(&mut Self)) {
@@ -101,7 +95,7 @@ impl Core {
     /// The API server has this Node for the agent.
     pub(crate) fn set_node_object(&mut self, now: Instant, id: &AgentId, node: &Arc<Node>) {
         if self.agents.get(id).is_some() {
-            self.placer.set_node(&node.name, Some(node.clone()));
+            self.placer.set_node_object(&node.name, Some(node.clone()));
         }
         if self.agents.set_node_object(id, Some(node.clone()), &mut self.out) {
             self.request_offers(now);
@@ -110,7 +104,7 @@ impl Core {
 
     /// The agent has lost its Node, which had this name.
     pub(crate) fn remove_node_object(&mut self, id: &AgentId, name: &str) {
-        self.placer.set_node(name, None);
+        self.placer.set_node_object(name, None);
         self.agents.set_node_object(id, None, &mut self.out);
     }
 
@@ -134,7 +128,7 @@ impl Core {
     /// Asks whether an agent that the master does not list is unreachable or gone, which only reconciliation can tell.
     /// Returns whether the question could be sent. The answer is a [`Notice::AgentAbsent`].
     pub(crate) fn probe_agent(&mut self, agent: &AgentId) -> bool {
-        tasks::probe(Some(agent.clone()), &mut self.out);
+        reconciler::send_probe(Some(agent.clone()), &mut self.out);
         self.out.connected
     }
 
@@ -176,7 +170,7 @@ impl Core {
         self.out.notify(Notice::AgentChanged(id.clone()));
     }
 
-    fn sync_executor(&mut self, now: Instant, id: &AgentId, listed: &[&ExecutorInfo]) {
+    fn sync_executor_from_list(&mut self, now: Instant, id: &AgentId, listed: &[&ExecutorInfo]) {
         let Some(unblocked) = self.agents.replace_executor(id, listed, self.is_busy(id)) else { return };
         self.rollout.forget(id);
         if unblocked {
@@ -214,43 +208,5 @@ impl Core {
     pub(in crate::core) fn repeat_shutdowns(&mut self, now: Instant) {
         self.agents.forget_shutdowns_sent();
         self.request_agent_list(now);
-    }
-
-    /// Takes over the [`Self::dirty_nodes`] of an earlier scheduler. Each is swept once its agent is listed.
-    pub(crate) fn restore_dirty_nodes(&mut self, nodes: Vec<String>) {
-        self.sweeps.restore_dirty_nodes(nodes);
-    }
-
-    pub(super) fn schedule_sweep(&mut self, now: Instant, id: &AgentId) {
-        // `mesolet run` does not stay long enough to sweep.
-        if self.listing_schedule.tracks_agents() {
-            self.sweeps.schedule(now, id, self.agents.get(id).map(|agent| agent.node.name.as_str()), &mut self.out);
-        }
-    }
-
-    pub(in crate::core) fn handle_sweep_timer(&mut self, now: Instant, id: &AgentId) {
-        let Some(agent) = self.agents.get(id) else { return };
-        let vacant = agent.listing.is_some() && agent.executor.is_none() && !self.has_tasks_on(id);
-        if self.sweeps.handle_timer(now, id, vacant, &mut self.out) {
-            self.fail_sweep(now, id, "Mesos has said nothing of its task");
-        } else if self.sweeps.due.contains(id) {
-            self.request_offers(now);
-        }
-    }
-
-    pub(super) fn handle_sweep_status(&mut self, now: Instant, status: &TaskStatus) {
-        let is_current = |id: &&AgentId| self.sweeps.task_on(id) == Some(&status.task_id);
-        let Some(id) = status.agent_id.as_ref().filter(is_current) else { return };
-        if status.state() == TaskState::TaskFinished {
-            self.out.notify(Notice::SweepEnded(self.agents.node_name(id).to_owned(), None));
-            self.sweeps.mark_clean(id, self.agents.node_name(id), &mut self.out);
-        } else if status.state().is_terminal() {
-            self.fail_sweep(now, id, status.message());
-        }
-    }
-
-    fn fail_sweep(&mut self, now: Instant, id: &AgentId, cause: &str) {
-        self.sweeps.fail(now, id, self.agents.node_name(id), cause, &mut self.out);
-        self.agents.forget_sweeper(id);
     }
 }

@@ -4,4 +4,5 @@
 mod agents;
 mod offers;
 mod pods;
+mod sweeps;
 mod tasks;

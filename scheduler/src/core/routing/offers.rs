@@ -10,7 +10,7 @@ use mesolet_proto::v1::{AgentId, ExecutorInfo, Offer, TaskInfo};
 
 use crate::core::assumed::ASSUME_TIMEOUT;
 use crate::core::gangs::GangPhase;
-use crate::core::offers::{AgentOffers, Cycle};
+use crate::core::offers::{AgentOffers, CycleOffers};
 use crate::core::planner::{Assignment, OfferPlanner, PlannerInput};
 use crate::core::resources::{KUBELET_PORT_FLAG, OfferAllocation, describe, describe_with_ports};
 use crate::core::tasks::{LAUNCH_TIMEOUT, Task, is_out_of_contact};
@@ -50,7 +50,7 @@ impl Core {
     }
 
     pub(in crate::core) fn answer_offers(&mut self, now: Instant) {
-        // Only a gang keeps offers beyond a cycle.
+        // Unless a gang is waiting, no offer stays held, so answer any that are.
         if !self.pods.has_waiting() || self.gangs.is_empty() {
             self.offers.request_cycle();
         }
@@ -66,7 +66,7 @@ impl Core {
     fn run_cycle(&mut self, now: Instant) {
         let mut cycle = self.offers.begin_cycle();
         for (id, offers) in &cycle {
-            self.check_agent(now, id, offers);
+            self.sync_executor_from_offers(now, id, offers);
         }
         self.place_pods(now, &mut cycle);
         self.launch_sweeps(now, &mut cycle);
@@ -85,7 +85,7 @@ impl Core {
     }
 
     /// Compares what an agent's offers say of its executors with the registry.
-    fn check_agent(&mut self, now: Instant, id: &AgentId, offers: &AgentOffers) {
+    fn sync_executor_from_offers(&mut self, now: Instant, id: &AgentId, offers: &AgentOffers) {
         self.agents.handle_offers(id, offers, self.is_busy(id), self.kubelet_port);
         let Some(agent) = self.agents.get(id) else { return };
         if agent.executor.is_none() {
@@ -114,7 +114,7 @@ impl Core {
         OfferPlanner { placer: DryRun::new(&mut self.placer), state }
     }
 
-    fn place_pods(&mut self, now: Instant, cycle: &mut Cycle) {
+    fn place_pods(&mut self, now: Instant, cycle: &mut CycleOffers) {
         let waiting: Vec<_> = self.pods.waiting(..).map(|pod| pod.bundle.uid().clone()).collect();
         let mut gangs_tried = BTreeSet::new();
         for uid in waiting {
@@ -133,7 +133,7 @@ impl Core {
 
     /// Commits the launches of a gang only if enough of its members fit. Volume bindings are committed either way, since
     /// no member with an unbound claim could ever launch otherwise.
-    fn place_gang(&mut self, now: Instant, group: &NamespacedName, cycle: &mut Cycle) {
+    fn place_gang(&mut self, now: Instant, group: &NamespacedName, cycle: &mut CycleOffers) {
         let (members, min_size) = self.gangs.waiting_members(group, &self.pods);
         if members.len() < min_size {
             return;
@@ -153,7 +153,7 @@ impl Core {
 
     pub(in crate::core) fn handle_gang_timer(&mut self, now: Instant, group: &NamespacedName) {
         match self.gangs.handle_timer(now, group, &mut self.out) {
-            // The agents that were declined one by one may be enough together.
+            // The offers that were declined during the backoff may fit the gang if they are held together.
             Some(GangPhase::Ready) => self.request_offers(now),
             // The next cycle declines the offers that the gang kept.
             Some(_) => self.offers.request_cycle(),
@@ -161,7 +161,7 @@ impl Core {
         }
     }
 
-    fn commit(&mut self, now: Instant, assignment: Assignment, cycle: &mut Cycle) {
+    fn commit(&mut self, now: Instant, assignment: Assignment, cycle: &mut CycleOffers) {
         if assignment.is_launch() {
             self.launch(now, assignment, cycle);
             return;
@@ -182,7 +182,7 @@ impl Core {
         }
         let mut spec = self.launch_config.executor.clone();
         // `mesolet run` gives up at the first failed launch, so it cannot risk a bad download in the cache.
-        spec.program.set_cache(self.listing_schedule.tracks_agents() && agent.may_use_fetcher_cache());
+        spec.program.set_cache(self.listing_schedule.is_periodic() && agent.may_use_fetcher_cache());
         spec.args.extend(flag);
         let info = spec.info(self.framework.as_ref()?, executor_id, offer.executor.to_vec());
         self.agents.handle_executor_launched(id, &info);
@@ -190,7 +190,7 @@ impl Core {
     }
 
     /// Adds the pod's task to its agent's offers. `OfferPool::finish_cycle` then sends the `ACCEPT`.
-    fn launch(&mut self, now: Instant, assignment: Assignment, cycle: &mut Cycle) -> Option<()> {
+    fn launch(&mut self, now: Instant, assignment: Assignment, cycle: &mut CycleOffers) -> Option<()> {
         let Assignment { uid, agent, allocation, kubelet_port, .. } = assignment;
         let (attempt, offers) = (self.random() as u32, cycle.get_mut(&agent)?);
         offers.starts_executor |= !self.has_executor_on(&agent);
@@ -221,7 +221,7 @@ impl Core {
     }
 
     /// Sweeps come after pods, since a pod's executor makes a sweep needless.
-    fn launch_sweeps(&mut self, now: Instant, cycle: &mut Cycle) {
+    fn launch_sweeps(&mut self, now: Instant, cycle: &mut CycleOffers) {
         for id in self.sweeps.due.clone() {
             let Some(offers) = cycle.get_mut(&id) else { continue };
             if self.agents.get(&id).is_some_and(|agent| agent.can_start_executor()) {

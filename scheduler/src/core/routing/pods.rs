@@ -12,9 +12,9 @@ use crate::core::{Core, Timer};
 
 impl Core {
     /// Adds the pod of a manifest, or changes it in place.
-    pub(crate) fn upsert(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>) {
+    pub(crate) fn upsert_from_manifest(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>) {
         // The pod may have ended without the caller having polled `Notice::Ended` yet. It must not run again.
-        if !self.out.has_unread_end(bundle.uid()) {
+        if !self.out.has_unpolled_end(bundle.uid()) {
             self.upsert_pod(now, bundle, pinned_to, false);
         }
     }
@@ -48,7 +48,7 @@ impl Core {
     }
 
     /// Takes a version of a pod that differs only in its status, so that the earlier version can be freed.
-    pub(crate) fn refresh_pod(&mut self, bundle: PodBundle) {
+    pub(crate) fn update_pod_status(&mut self, bundle: PodBundle) {
         self.pods.replace_bundle(bundle);
     }
 
@@ -108,7 +108,7 @@ impl Core {
         if !self.out.connected || !self.pods.has_waiting() || self.offers.is_cycle_due() {
             return;
         }
-        // Only an agent's total resources tell "busy" from "too small".
+        // Telling a busy agent from one that is too small needs its total resources, which only the list has.
         if !self.listing_schedule.is_fresh(now) {
             return self.request_agent_list(now);
         }

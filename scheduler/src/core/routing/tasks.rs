@@ -8,8 +8,9 @@ use mesolet_proto::v1::scheduler::{call, event};
 use mesolet_proto::v1::task_status::Source;
 use mesolet_proto::v1::{AgentId, ExecutorId, TaskState, TaskStatus};
 
+use crate::core::reconciler::PROBE_TASK;
 use crate::core::sweeps::shows_executor_death;
-use crate::core::tasks::{PROBE_TASK, Task, TaskChange, is_out_of_contact};
+use crate::core::tasks::{Task, TaskChange, is_out_of_contact};
 use crate::core::{Core, Launch, Notice, Timer};
 
 impl Core {

@@ -4,7 +4,7 @@ use mesolet_contract::TaskId;
 use mesolet_pod::PodExt;
 
 use super::*;
-use crate::core::tasks::PROBE_TASK;
+use crate::core::reconciler::PROBE_TASK;
 
 /// The pod `web` waits, and an offer that fits it has come before any answer to the reconciliation.
 fn offered_first() -> Fixture {

@@ -24,7 +24,7 @@ impl Fixture {
     fn add(&mut self, uid: &str) -> TaskId {
         let bundle = bundle("p", uid, json!({"namespace": "n"}), json!({"containers": [{"name": "c"}]}));
         let task = TaskId::new(bundle.uid().clone(), &bundle.pod().full_name(), 0);
-        self.core.upsert(self.began, bundle, None);
+        self.core.upsert_from_manifest(self.began, bundle, None);
         task
     }
 

@@ -1,0 +1,55 @@
+//! Scheduling sweeps, and following their tasks. `offers` launches them.
+
+use std::time::Instant;
+
+use mesolet_proto::v1::{AgentId, TaskState, TaskStatus};
+
+use crate::core::{Core, Notice};
+
+impl Core {
+    /// Whether a newly listed agent may have a dead executor's containers: its node is marked dirty, or still has an
+    /// executor under an earlier agent ID.
+    pub(super) fn may_be_dirty(&self, id: &AgentId) -> bool {
+        let name = self.agents.node_name(id);
+        let mut others = self.agents.iter().filter(|(other, agent)| *other != id && agent.executor.is_some());
+        self.sweeps.is_dirty(id, name) || (self.listing_schedule.complete && others.any(|(_, it)| it.node.name == name))
+    }
+
+    /// Takes over the [`Self::dirty_nodes`] of an earlier scheduler. Each is swept once its agent is listed.
+    pub(crate) fn restore_dirty_nodes(&mut self, nodes: Vec<String>) {
+        self.sweeps.restore_dirty_nodes(nodes);
+    }
+
+    pub(super) fn schedule_sweep(&mut self, now: Instant, id: &AgentId) {
+        // `mesolet run` does not stay long enough to sweep.
+        if self.listing_schedule.is_periodic() {
+            self.sweeps.schedule(now, id, self.agents.get(id).map(|agent| agent.node.name.as_str()), &mut self.out);
+        }
+    }
+
+    pub(in crate::core) fn handle_sweep_timer(&mut self, now: Instant, id: &AgentId) {
+        let Some(agent) = self.agents.get(id) else { return };
+        let vacant = agent.listing.is_some() && agent.executor.is_none() && !self.has_tasks_on(id);
+        if self.sweeps.handle_timer(now, id, vacant, &mut self.out) {
+            self.fail_sweep(now, id, "Mesos has said nothing of its task");
+        } else if self.sweeps.due.contains(id) {
+            self.request_offers(now);
+        }
+    }
+
+    pub(super) fn handle_sweep_status(&mut self, now: Instant, status: &TaskStatus) {
+        let is_current = |id: &&AgentId| self.sweeps.task_on(id) == Some(&status.task_id);
+        let Some(id) = status.agent_id.as_ref().filter(is_current) else { return };
+        if status.state() == TaskState::TaskFinished {
+            self.out.notify(Notice::SweepEnded(self.agents.node_name(id).to_owned(), None));
+            self.sweeps.mark_clean(id, self.agents.node_name(id), &mut self.out);
+        } else if status.state().is_terminal() {
+            self.fail_sweep(now, id, status.message());
+        }
+    }
+
+    fn fail_sweep(&mut self, now: Instant, id: &AgentId, cause: &str) {
+        self.sweeps.fail(now, id, self.agents.node_name(id), cause, &mut self.out);
+        self.agents.forget_sweeper(id);
+    }
+}

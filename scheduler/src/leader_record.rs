@@ -1,0 +1,52 @@
+//! Where the leading scheduler can be found. It says so in annotations of the framework's ConfigMap, which only a
+//! leader writes.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use mesolet_proto::detect::Masters;
+use mesolet_proto::v1::FrameworkId;
+
+use crate::cluster::FrameworkConfigMap;
+
+const MASTER: &str = "k8s.mesosphere.io/master";
+const HOST: &str = "k8s.mesosphere.io/leader";
+const ADDRESS: &str = "k8s.mesosphere.io/listen";
+
+/// Where this scheduler's console listens.
+#[derive(Clone)]
+pub struct ConsoleAddress {
+    /// The machine's host name.
+    pub host: String,
+    /// `HOST:PORT`, for `mesolet status` and the like.
+    pub address: String,
+    /// The dashboard's URL, for browsers.
+    pub url: String,
+}
+
+impl ConsoleAddress {
+    pub(crate) fn annotations(&self, masters: &Masters) -> BTreeMap<String, String> {
+        let values = [(MASTER, masters.to_string()), (HOST, self.host.clone()), (ADDRESS, self.address.clone())];
+        values.map(|(key, value)| (key.to_owned(), value)).into()
+    }
+}
+
+/// What the last leader wrote. The record stays when the leader has gone.
+#[derive(Clone, Debug, Default)]
+pub struct LeaderRecord {
+    pub framework: Option<FrameworkId>,
+    /// The leader's `--master`, with no password.
+    pub master: Option<String>,
+    pub host: Option<String>,
+    /// `HOST:PORT` of the leader's console.
+    pub address: Option<String>,
+}
+
+impl LeaderRecord {
+    pub fn decode(mut object: ConfigMap) -> Result<Self, crate::JournalError> {
+        let framework = FrameworkConfigMap::journal_of(&object)?.framework.map(FrameworkId::new);
+        let [master, host, address] = [MASTER, HOST, ADDRESS].map(|key| object.annotations_mut().remove(key));
+        Ok(Self { framework, master, host, address })
+    }
+}
