@@ -26,6 +26,7 @@ use crate::operator::{Cluster, LoginFiles};
 use crate::output::{LineKind, has_colours};
 use crate::scheduler;
 
+/// A finding names this many agents, and counts the rest.
 const AGENTS_NAMED: usize = 3;
 /// The flags that `--help` shows, besides the credentials.
 const SHOWN: [&str; 6] = ["settings", "master", "kubeconfig", "role", "framework-name", "namespace"];
@@ -83,8 +84,9 @@ pub(crate) fn run(options: Options, matches: &ArgMatches) -> Result<ExitCode> {
 async fn check(options: Options, mut settings: Settings) -> Result<(&'static str, Report)> {
     let login = options.login.read()?;
     let Options { as_node, running, probe, probe_timeout, agent, service_node_port_range, .. } = options;
-    let named = running.is_some() || ["master", "kubeconfig"].into_iter().any(|it| settings.given.contains_key(it));
-    let of_cluster = !as_node && (named || settings.take_kubeconfig_from_environment());
+    let names_cluster =
+        running.is_some() || ["master", "kubeconfig"].into_iter().any(|it| settings.given.contains_key(it));
+    let of_cluster = !as_node && (names_cluster || settings.take_kubeconfig_from_environment());
     anyhow::ensure!(of_cluster || !probe, "--probe needs a cluster; give --settings, --master or --kubeconfig");
     settings.read_from_scheduler(running.as_deref(), login, of_cluster).await?;
     let mut target = settings.cluster_check()?;
@@ -127,7 +129,10 @@ fn is_credential(name: &str) -> bool {
 }
 
 /// The scheduler's settings as `doctor` knows them: those given to it, then a running scheduler's, then the defaults.
-/// By flag name. The values of a repeated flag are joined with commas, as at `/configz`.
+///
+/// They are kept by flag name, with a repeated flag's values joined by commas, because that is the released format of
+/// `/configz`. Only the flags that a check needs are parsed: the scheduler may be another release, and
+/// [`scheduler::Options`] would reject its other values, or the lack of `--master`.
 #[derive(Default)]
 struct Settings {
     given: BTreeMap<String, String>,
@@ -182,7 +187,7 @@ impl Settings {
         Ok(T::from_arg_matches(&command.try_get_matches_from(args)?)?)
     }
 
-    /// Returns whether `KUBECONFIG` names one.
+    /// Returns whether `KUBECONFIG` names a file.
     fn take_kubeconfig_from_environment(&mut self) -> bool {
         let listed = std::env::var("KUBECONFIG").unwrap_or_default();
         let first = listed.split(':').find(|path| !path.is_empty());
@@ -195,13 +200,17 @@ impl Settings {
         let names_master = self.given.contains_key("master");
         if let Some(address) = address {
             anyhow::ensure!(names_master || !find || !self.group::<Credentials>()?.has_secret(), NAME_THE_MASTER);
-            self.running = ConsoleClient::new(address, login)?.settings().await?;
+            self.running = ConsoleClient::new(address, login)?.flags().await?;
         } else if find
             && !names_master
             && let Ok(Some(cluster)) = Cluster::open(self.given.get("kubeconfig").map(Path::new)).await
         {
             let (namespace, name) = (self.text("namespace"), self.text("framework-name"));
-            self.running = leader::settings(cluster.api, &namespace, &name, login).await;
+            let record = leader::read_record(cluster.api, &namespace, &name).await.unwrap_or_default();
+            self.running = leader::flags(&record, login).await;
+            // Secrets go to the master, so take its address from the API server, not from whoever answers on the port.
+            self.running.remove("master");
+            self.running.extend(record.master.map(|master| ("master".to_owned(), master)));
         }
         Ok(())
     }
@@ -210,15 +219,15 @@ impl Settings {
         let network: Flags<mesolet_config::ClusterNetworkOptions> = self.group()?;
         let owned = |name| self.get(name).map(str::to_owned);
         let (listen, advertise) = (self.parsed::<std::net::SocketAddr>("fetch-listen")?, owned("fetch-advertise"));
-        let fixed = listen.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
+        let fixed_listen = listen.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
         let has_manifests = self.get("pods").or(self.get("static-pods")).is_some();
         let node = NodeCheck {
             runtime: self.group::<Flags<_>>()?.0,
-            // With a master alone, a node is checked for the more demanding use.
+            // With neither manifests nor a kubeconfig, assume an API server, which demands more of a node.
             cluster: self.get("kubeconfig").is_some() || !has_manifests,
             api_server: owned("advertise-api-server"),
             executor_path: owned("executor-path"),
-            fetch_from: advertise.clone().or(fixed.map(|address| address.to_string())),
+            fetch_from: advertise.clone().or(fixed_listen.map(|address| address.to_string())),
             run_proxy: network.run_proxy,
             proxy_path: network.proxy_path.clone(),
             ..NodeCheck::default()

@@ -71,7 +71,7 @@ async fn serve(options: &Options, node: LocalNode, sources: sources::Sources) ->
     let stop = shutdown::on_signals()?;
     let health = if options.healthz_port == 0 { None } else { Some(health::bind(options.healthz_port).await?) };
     let (server, reload) = options.server.bind(node.clone(), sources.api_server.is_some()).await?.unzip();
-    // Only if a flag asks for it: such a node is often set up by tools that bring their own network and kube-proxy.
+    // The cluster network is opt-in: tools that set up a standalone node often bring their own, and kube-proxy.
     let network = (options.runtime.network.await_pod_cidr || options.proxy_kubeconfig.is_some()).then(|| {
         let proxy_kubeconfig = watch::channel(options.proxy_kubeconfig.clone()).1;
         NetworkParts { options: options.network.clone(), proxy_kubeconfig, fetch_dir: None }

@@ -92,7 +92,7 @@ impl Target {
         }
         let Some(cluster) = cluster else {
             let local = ConsoleClient::new(DEFAULT_ADDRESS, self.login.read()?)?;
-            return match local.settings().await {
+            return match local.flags().await {
                 Err(error @ ClientError::Unreachable(..)) => {
                     bail!("{error}; set KUBECONFIG, or give --kubeconfig or --scheduler")
                 }

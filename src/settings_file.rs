@@ -18,7 +18,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 pub(crate) fn add_flags_from_file(program: &Command, mut args: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
     let lenient = |args: &[OsString]| program.clone().ignore_errors(true).try_get_matches_from(args).ok();
     for name in ["scheduler", "doctor"] {
-        // Other commands do not pay for a second parse.
+        // Skip the extra parse for the commands that have no `--settings`.
         if let Some(at) = args.iter().position(|arg| arg == name)
             && lenient(&args[..=at]).is_some_and(|it| it.subcommand_name() == Some(name))
             && let Some((command, matches)) = program.find_subcommand(name).zip(lenient(&args))

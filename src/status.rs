@@ -165,7 +165,7 @@ fn agent_row(agent: &AgentReport) -> Row {
     vec![plain(&agent.node), (style, agent.state.to_string()), plain(agent.pods), cpus, mem, plain(executor)]
 }
 
-/// A share above zero gets at least one mark.
+/// A share above zero fills at least one cell of the bar.
 fn bar(shares: Shares) -> String {
     let marks = |amount: f64| ((amount / shares.total * BAR_WIDTH as f64).round() as usize).max((amount > 0.0).into());
     let ours = marks(shares.mesolet).min(BAR_WIDTH);

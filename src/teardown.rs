@@ -60,11 +60,11 @@ async fn prepare(options: Options) -> anyhow::Result<Teardown> {
     let cluster = Cluster::open(target.kubeconfig.as_deref()).await?;
     let (framework, master) = match (target.named_scheduler()?, &cluster, &options.state_dir) {
         (Some(scheduler), ..) => {
-            let (status, mut settings) = (scheduler.status().await?, scheduler.settings().await?);
-            let misses_nodes = settings.contains_key("kubeconfig") && cluster.is_none();
+            let (status, settings) = (scheduler.status().await?, scheduler.settings().await?);
+            let misses_nodes = settings.kubeconfig.is_some() && cluster.is_none();
             ensure!(!misses_nodes, "that scheduler has Nodes in a cluster; give --kubeconfig, so that they go too");
             ensure!(options.master.is_some() || !options.credentials.has_secret(), NAME_THE_MASTER);
-            (status.overview.framework.id.map(FrameworkId::new), settings.remove("master"))
+            (status.overview.framework.id.map(FrameworkId::new), settings.master)
         }
         (_, Some(cluster), _) => target.leader_record(cluster).await.map(|record| (record.framework, record.master))?,
         (.., Some(directory)) => (framework_in_directory(directory)?, None),

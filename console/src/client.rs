@@ -14,7 +14,7 @@ use crate::report::{PodReport, StatusReport, VERSION, WhyReport};
 use crate::server::Password;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// In bytes, of the body of an error.
+/// How many bytes of an error response's body are quoted.
 const MAX_QUOTED: usize = 300;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +34,7 @@ pub enum ClientError {
     Setup(reqwest::Error),
     #[error("no scheduler answers at {}: {}{}", .0, http::cause(.1), tls_hint(.0, .1))]
     Unreachable(Url, reqwest::Error),
-    /// With what shows that.
+    /// The text says what was wrong with the response.
     #[error("{} is no mesolet scheduler: {}", .0, printable(.1))]
     NotAScheduler(Url, String),
     #[error("{0} is a newer mesolet, whose answers this one cannot read; upgrade this one")]
@@ -50,6 +50,15 @@ pub enum ClientError {
 fn tls_hint(url: &Url, error: &reqwest::Error) -> &'static str {
     let hint = " (TLS needs --listen-cert-file there, and here its authority in --scheduler-ca-file)";
     if error.is_connect() && url.scheme() == "https" { hint } else { "" }
+}
+
+/// The part of a scheduler's `/configz` that `why` and `teardown` use.
+#[derive(serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct SchedulerSettings {
+    pub master: Option<String>,
+    pub kubeconfig: Option<PathBuf>,
+    pub scheduler_name: Option<String>,
 }
 
 /// The credentials of a client.
@@ -94,8 +103,12 @@ impl ConsoleClient {
         Ok(self.get(self.url(&["api", "v1", "rollout"])).await?.unwrap_or_default())
     }
 
-    /// The scheduler's flags, by name.
-    pub async fn settings(&self) -> Result<BTreeMap<String, String>, ClientError> {
+    pub async fn settings(&self) -> Result<SchedulerSettings, ClientError> {
+        self.get_required(self.url(&["configz"])).await
+    }
+
+    /// All of `/configz`, for the binary to parse as it does its own flags.
+    pub async fn flags(&self) -> Result<BTreeMap<String, String>, ClientError> {
         self.get_required(self.url(&["configz"])).await
     }
 

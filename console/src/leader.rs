@@ -79,21 +79,16 @@ pub async fn connect(record: &LeaderRecord, login: Login) -> Result<Option<Conso
     Ok(Some(leader))
 }
 
-/// The leader's flags by name, or only its master if its port is out of reach. Empty if there has been no leader.
-pub async fn settings(api: Client, namespace: &str, name: &str, login: Login) -> BTreeMap<String, String> {
-    let record = read_record(api, namespace, name).await.unwrap_or_default();
+/// The leader's `/configz`. Empty if there has been no leader, or its port is out of reach.
+pub async fn flags(record: &LeaderRecord, login: Login) -> BTreeMap<String, String> {
     let is_this_host = nix::unistd::gethostname().is_ok_and(|own| own.to_str() == record.host.as_deref());
-    let mut settings = BTreeMap::new();
     // If the leader listens on another machine's loopback, the same port here may be some other scheduler's.
-    if (is_this_host || !is_on_loopback(&record))
-        && let Ok(Some(leader)) = connect(&record, login).await
+    if (is_this_host || !is_on_loopback(record))
+        && let Ok(Some(leader)) = connect(record, login).await
     {
-        settings = leader.settings().await.unwrap_or_default();
+        return leader.flags().await.unwrap_or_default();
     }
-    // Secrets are sent to the master, so take its address from the API server, not from whoever answers on the port.
-    settings.remove("master");
-    settings.extend(record.master.map(|master| ("master".to_owned(), master)));
-    settings
+    BTreeMap::new()
 }
 
 /// Whether the record's address leads to the leader only on the leader's own host.

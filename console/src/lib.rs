@@ -21,6 +21,6 @@ mod reporter;
 mod server;
 pub mod why;
 
-pub use self::client::{ClientError, ConsoleClient, Login};
+pub use self::client::{ClientError, ConsoleClient, Login, SchedulerSettings};
 pub use self::reporter::MesosUi;
 pub use self::server::{ConsoleServer, InvalidPassword, Password, ServerError, ServerOptions};

@@ -13,7 +13,7 @@ use super::sources::Sources;
 use super::{Options, kubelet_parts};
 use crate::shutdown;
 
-/// The reasons for waiting that every container has at first.
+/// The waiting reasons of a container that is starting normally.
 const STARTING: [&str; 2] = ["ContainerCreating", "PodInitializing"];
 
 pub(super) async fn run(options: &Options, node: LocalNode, sources: Sources) -> anyhow::Result<ExitCode> {
@@ -26,7 +26,7 @@ pub(super) async fn run(options: &Options, node: LocalNode, sources: Sources) ->
         contents.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
         errors.extend(contents.errors);
         let snapshot = Update::Snapshot(contents.pods);
-        // The kubelet's own merge will decide the same.
+        // Merge the sources as the kubelet will, to learn which pods it accepts.
         for change in merge.apply(source, snapshot.clone()) {
             match change {
                 PodChange::Upsert(_, bundle) => _ = awaited.insert(bundle.uid().clone(), bundle.pod().full_name()),

@@ -50,7 +50,7 @@ pub(super) struct Follower {
     pub(super) launch: Box<LaunchedTask>,
     pub(super) agent: AgentClient,
     pub(super) events: mpsc::Sender<RunEvent>,
-    /// Takes the errors that end the run.
+    /// Reports the errors that end the run to the session.
     pub(super) fatal_errors: mpsc::Sender<(NamespacedName, String)>,
     pub(super) steps: StepTracker,
     pub(super) updates: watch::Receiver<TaskUpdate>,

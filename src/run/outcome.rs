@@ -23,9 +23,7 @@ pub(super) const SETUP_FAILURES: [&str; 4] =
 pub(super) fn fatal_wait(container: &ContainerSummary) -> Option<(&str, &str)> {
     let ContainerState::Waiting { reason, message } = &container.state else { return None };
     let never_ran = container.id.is_none() && container.restarts == 0;
-    // The kubelet's rate limit on pulls is temporary.
-    (never_ran && FATAL_WAIT_REASONS.contains(&reason.as_str()) && !message.contains("QPS exceeded"))
-        .then_some((reason, message))
+    (never_ran && FATAL_WAIT_REASONS.contains(&reason.as_str())).then_some((reason, message))
 }
 
 /// Says why a container cannot start, if any is in a [`fatal_wait`].
@@ -100,11 +98,9 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn a_failed_pull_is_fatal_only_before_the_first_run_and_not_for_the_rate_limit() {
-        let waiting =
-            |message: &str| ContainerState::Waiting { reason: "ErrImagePull".into(), message: message.into() };
-        assert!(fatal_wait(&container("a", 0, waiting("not found"))).is_some());
-        assert!(fatal_wait(&container("a", 1, waiting("not found"))).is_none());
-        assert!(fatal_wait(&container("a", 0, waiting("pull QPS exceeded"))).is_none());
+    fn a_failed_pull_is_fatal_only_before_the_first_run() {
+        let waiting = ContainerState::Waiting { reason: "ErrImagePull".into(), message: "not found".into() };
+        assert!(fatal_wait(&container("a", 0, waiting.clone())).is_some());
+        assert!(fatal_wait(&container("a", 1, waiting)).is_none());
     }
 }

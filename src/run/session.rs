@@ -26,7 +26,7 @@ const SHORT_GRACE: Duration = Duration::from_secs(2);
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long to wait for a master that has no leader yet, or that has gone away.
 const MASTER_TIMEOUT: Duration = Duration::from_secs(10);
-/// For the final `TEARDOWN` call, and for each of the last lines.
+/// How long to wait at exit for the `TEARDOWN` call, and for the terminal to take each remaining line.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_FAILED_LAUNCHES: u32 = 3;
 /// The limit on lines queued for a slow reader. Only `Wait` lines can come without bound, so only they are dropped.
@@ -64,7 +64,7 @@ struct Session {
     /// Set once the run is cut short. The first cause wins.
     cut_short: Option<RunOutcome>,
     pending_timeout: Option<Duration>,
-    /// Since when a pod has waited with no other about to make room.
+    /// Since when a pod has been pending while no other pod of the run is about to free resources.
     stuck_since: Option<Instant>,
     /// Since when the master has been unavailable, and the latest error.
     master_lost: Option<(Instant, String)>,
@@ -247,7 +247,7 @@ impl Session {
 
     fn handle_end(&mut self, uid: &PodUid, status: StatusUpdate) {
         let Some(pod) = self.pods.remove(uid) else { return };
-        // The explanations of the others are about to change.
+        // This pod frees resources, so the reasons why the others are pending are out of date.
         self.pods.values_mut().for_each(|pod| pod.pending = None);
         let without_agent = [TaskState::TaskLost, TaskState::TaskGoneByOperator, TaskState::TaskUnreachable];
         let mut end = TaskEnd { no_output: without_agent.contains(&status.state), ..TaskEnd::default() };

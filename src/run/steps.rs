@@ -1,4 +1,8 @@
 //! Turns one task's events and status updates into progress lines, and shows nothing twice.
+//!
+//! Both come from the executor in released formats, which like Kubernetes's have only a reason and a message. So an
+//! image's name, a pull's duration, a back-off's length and why a container is stopped are read from the message, which
+//! has the upstream kubelet's wording. That decides only which line is shown, never how the run ends.
 
 use std::collections::BTreeMap;
 
@@ -26,7 +30,7 @@ struct Shown {
     starts: u32,
     /// How many of its runs are known to have ended.
     exits: u32,
-    /// Identifies the last line about its waiting.
+    /// The restart count and text of the last line about its waiting state, so that the line is not repeated.
     waiting: String,
 }
 

@@ -42,15 +42,15 @@ pub(super) struct Options {
 }
 
 impl Options {
-    /// `in_force` is the map that `/configz` shows.
-    pub(super) fn apply(&self, policy: &mut Policy, in_force: &mut BTreeMap<String, String>) {
+    /// Also records the values in `configz`, under the names of our own flags.
+    pub(super) fn apply(&self, policy: &mut Policy, configz: &mut BTreeMap<String, String>) {
         if let Some(memory) = self.mesos_executor_mem {
             policy.executor_mem = memory.round_up();
-            in_force.insert("executor-memory".to_owned(), memory.to_string());
+            configz.insert("executor-memory".to_owned(), memory.to_string());
         }
         if let Some(memory) = self.default_container_mem_limit {
             policy.default_requests.memory = memory;
-            in_force.insert("default-memory".to_owned(), memory.to_string());
+            configz.insert("default-memory".to_owned(), memory.to_string());
         }
     }
 }

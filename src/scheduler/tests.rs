@@ -6,7 +6,7 @@ use super::*;
 use crate::settings_file::add_flags_from_file;
 
 fn configz(flags: &str, file: &str) -> Result<BTreeMap<String, String>, String> {
-    Ok(in_force(&parse(flags, file)?))
+    Ok(options::configz(&parse(flags, file)?))
 }
 
 fn parse(flags: &str, file: &str) -> Result<ArgMatches, String> {
@@ -59,7 +59,7 @@ fn the_earlier_projects_flags_that_mean_the_same_are_taken() {
                      --default-container-cpu-limit=0.5 --mesos-authentication-principal=p --mesos-authentication-secret-file=/f \
                      --executor-run-proxy=false --contain-pod-resources";
     let matches = parse(flags, "").unwrap();
-    let mut settings = in_force(&matches);
+    let mut settings = options::configz(&matches);
     let options = Options::from_arg_matches(&matches).unwrap();
     let mut policy = mesolet_scheduler::Policy::default();
     options.earlier.apply(&mut policy, &mut settings);

@@ -1,4 +1,7 @@
 //! Diagnoses a pod that the kubelet has reported on: from its containers' states, and its events if there are any.
+//!
+//! Kubernetes gives several kinds of Event the same reason (`Failed`, `Killing`, `Unhealthy`), and has no field for the
+//! step or the probe. Those are told apart by their messages, which have the upstream kubelet's wording.
 
 use std::fmt;
 

@@ -30,7 +30,7 @@ pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferCondi
             .fix("Check that the master runs and that --master names it. The scheduler's log says what it answers.");
     }
     let Some(explanation) = explanation else { return pending("waiting", "it waits for its first offers") };
-    // The cause comes from the agents that passed the most filters. That selectors rule agents out is to be expected.
+    // The cause comes from the agents that passed the most filters. Selectors are meant to exclude agents.
     let mut reasons = Vec::from_iter(&explanation.reasons);
     reasons.sort_by_key(|(count, reason)| Reverse((filters_passed(reason), *count)));
     let mut advised = reasons.iter().take(MAX_REASONS).map(|(_, reason)| cause_and_fixes(reason, conditions));

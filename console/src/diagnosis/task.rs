@@ -12,6 +12,7 @@ pub(crate) fn failed_launches(FailedLaunches { node, message, count }: &FailedLa
     let tries = if *count > 1 { format!(" ({count} tries)") } else { String::new() };
     let install = "Or install mesolet on every agent, and give the scheduler --executor-path.";
     let failing = |cause, what: &str| Diagnosis::new(Failing, cause, with_detail(format!("{what}{tries}"), message));
+    // Mesos has no `Reason` for either failure, so only the status's message tells them apart.
     if is_fetch_failure(message) {
         failing("executor-fetch", &format!("{node} cannot fetch the executor"))
             .fix(

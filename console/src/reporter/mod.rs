@@ -105,7 +105,7 @@ impl Reporter {
                 pod::report(ended, demand, &ReportContext::new(Timestamp::now(), leader))
             }
         };
-        // With an API server an earlier pod of the same name is another pod. With none it is an earlier run of this one.
+        // An earlier pod of the same name is a different pod with an API server, and an earlier run without one.
         let timeline = self.scheduler.timeline(name, pod.uid.clone().filter(|_| leader.has_api_server)).await?;
         Ok(Some(WhyReport { version: VERSION, pod, timeline, notes: Vec::new() }))
     }

@@ -50,11 +50,11 @@ where
     };
     let (reported, scheduler_name) = match (answer.await, &pod) {
         (Ok((None, _, scheduler)), None) => return Err(no_such_pod(name, &scheduler, notes).await.into()),
-        (Ok((reported, mut settings, _)), _) => {
-            if api.is_none() && settings.contains_key("kubeconfig") {
+        (Ok((reported, settings, _)), _) => {
+            if api.is_none() && settings.kubeconfig.is_some() {
                 notes.push("give --kubeconfig to see the kubelet's events too".to_owned());
             }
-            (reported, settings.remove("scheduler-name"))
+            (reported, settings.scheduler_name)
         }
         (Err(error), None) => return Err(error),
         (Err(error), Some(_)) => {

@@ -1,4 +1,5 @@
 //! The runtime's error. Callers act on the variant; the text, often the daemon's own, is for people.
+//! Advice goes last in the text, after "; ", where `mesolet doctor` finds it to show as the fix.
 
 use std::io;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! The API server, the scheduler's rights there, and the Nodes' ranges.
+//! The API server, the scheduler's permissions there, and the Nodes' pod CIDRs.
 
 use ipnet::IpNet;
 use mesolet_runtime::NetworkPlugin;

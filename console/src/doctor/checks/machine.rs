@@ -34,6 +34,7 @@ pub(super) fn check(report: &mut Findings, options: &NodeCheck, observed: &Obser
 }
 
 /// Most of the runtime's messages end with a fix, after a semicolon. That part is shown as the finding's fix.
+/// The errors have no field for it, since every other caller prints them whole. The split decides only the layout.
 fn runtime_error(report: &mut Findings, check: &str, error: &CollectError, default_fix: &str) {
     let text = error.to_string();
     let (message, fix) = text.rsplit_once("; ").unwrap_or((&text, default_fix));

@@ -1,4 +1,4 @@
-//! Whether the master would let the framework in and have something to offer it, and each agent's flags and ports.
+//! Whether the master would accept the framework and make it offers, and each agent's flags and ports.
 
 use std::time::Duration;
 
