@@ -1,10 +1,10 @@
-//! The SHA-256 of a program, by which scheduler and executors tell one from another.
+//! The SHA-256 of a program, by which the scheduler and executors identify it.
 
 use std::io::{self, Read};
 
 use sha2::{Digest, Sha256};
 
-/// It stays the running program when the file is replaced or removed.
+/// This path opens the running program even after its file is replaced or removed.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
 
 /// In lower-case hex. It blocks.

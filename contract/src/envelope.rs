@@ -1,4 +1,5 @@
-//! What a task carries. It goes in `TaskInfo.data`, which Mesos neither stores nor serves.
+//! The envelope: a task's pod and the kubelet's settings. It goes in `TaskInfo.data`, which Mesos neither stores nor
+//! serves.
 
 use std::borrow::Cow;
 
@@ -9,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{EncodedKubeletConfig, Error, TaskId, versioned};
 
-const WHAT: &str = "the task's data";
+const NAME_IN_ERRORS: &str = "the task's data";
 
 /// Write it only with [`Self::encode`], which checks its Secrets and its size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,7 +20,7 @@ pub struct Envelope {
     pub settings: EncodedKubeletConfig,
     /// Whether the executor writes the task's [`output`](crate::output).
     pub output_to_sandbox: bool,
-    /// The pod is an API server's. The executor runs that version, and only once it is bound to the node for this task.
+    /// The pod comes from an API server. The executor runs the API server's copy, once that is bound to this task.
     pub bound_by_api: bool,
 }
 
@@ -68,11 +69,11 @@ impl Envelope {
 
     /// The pod is not validated.
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        versioned::decode(WHAT, bytes)
+        versioned::decode(NAME_IN_ERRORS, bytes)
     }
 }
 
-/// The task has no `limits`: on cgroup v2 the end of a task with infinite memory aborts the agent.
+/// The task has no `limits`: on cgroup v2 the agent aborts when a task with an infinite memory limit ends.
 pub fn task_info(
     id: &TaskId,
     pod: &NamespacedName,
@@ -118,7 +119,7 @@ mod tests {
     fn a_new_field_is_ignored_and_a_new_version_is_refused() {
         let wider = VERSION_1.replacen('{', r#"{"later":[1],"#, 1);
         assert_eq!(Envelope::decode(wider.as_bytes()), Envelope::decode(VERSION_1.as_bytes()));
-        assert_eq!(Envelope::decode(br#"{"version":2}"#), Err(Error::Version { what: WHAT, version: 2 }));
+        assert_eq!(Envelope::decode(br#"{"version":2}"#), Err(Error::Version { what: NAME_IN_ERRORS, version: 2 }));
     }
 
     #[test]

@@ -13,8 +13,9 @@ use crate::{ExecutorOptions, NodeConfig};
 
 const KUBELET_PORT: &str = "kubelet-port";
 /// The flags that an upgrade cannot change, besides those of the node and the runtime. The supervisor has already acted
-/// on them, or they have left rules on the machine.
-const FIXED: [&str; 6] = ["hang-timeout", "shutdown-fd", "temporary-root", KUBELET_PORT, "run-proxy", "install-routes"];
+/// on them, or they have left network rules on the machine.
+const FIXED_FLAGS: [&str; 6] =
+    ["hang-timeout", "shutdown-fd", "temporary-root", KUBELET_PORT, "run-proxy", "install-routes"];
 
 /// The kubelet's settings as they are sent and stored. An executor keeps those of the highest generation that it has
 /// seen, including any that only a newer program understands.
@@ -79,7 +80,7 @@ fn changed_flags<T: Settings>(settings: &mut T) -> impl Iterator<Item = mesolet_
 #[derive(Debug, PartialEq, Eq)]
 pub struct UpgradedArgs {
     pub args: Vec<String>,
-    /// Whether they mean something other than the current ones.
+    /// Whether `args` differ from the current arguments in meaning, and not just in spelling or order.
     pub differ: bool,
     /// The fixed flags for which the scheduler wants another value.
     pub unchangeable: Vec<String>,
@@ -91,7 +92,7 @@ impl UpgradedArgs {
     pub fn new(current: &[String], wanted: &[String]) -> Self {
         let mut fixed = Vec::from_iter(NodeOptions::default().flags().into_iter().map(|flag| flag.name));
         fixed.extend(RuntimeOptions::default().flags().into_iter().map(|flag| flag.name));
-        fixed.extend(FIXED.map(str::to_owned));
+        fixed.extend(FIXED_FLAGS.map(str::to_owned));
         let is_fixed = |name: &String| name.is_empty() || fixed.contains(name);
 
         let (mut current, wanted) = (group_by_flag(current), group_by_flag(wanted));

@@ -1,8 +1,8 @@
 //! How an executor gets a node's certificates: it repeats [`CertificateRequests`] until the scheduler grants them.
 //!
-//! A framework message does not prove its sender, so before the scheduler approves anything it finds the key that
-//! signed the requests behind the agent's kubelet port, and makes sure that root there holds it: by [`KEY_FILE`], or by
-//! a challenge.
+//! A framework message does not prove its sender, so the scheduler first checks that the agent's kubelet port serves
+//! TLS with the key that signed the requests. It then checks that root on that agent holds the key, by reading
+//! [`KEY_FILE`] or by sending a challenge.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -48,7 +48,7 @@ pub enum CertificateResponse {
     Granted(IssuedCertificates),
     Refused {
         cause: String,
-        /// The executor may ask again with this, which shows that it receives the executor's messages.
+        /// A nonce. The executor repeats its request with it, to prove that it receives what Mesos sends that executor.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         challenge: Option<String>,
     },
@@ -57,9 +57,9 @@ pub enum CertificateResponse {
 /// All in PEM.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IssuedCertificates {
-    /// What the API server's certificate is checked against; empty for the machine's own authorities.
+    /// The CA bundle that verifies the API server. If it is empty, the system's trust store is used.
     pub server_authorities: String,
-    /// What the certificates of the kubelet's clients are checked against.
+    /// The CA bundle that verifies the kubelet's clients.
     pub client_authorities: String,
     pub certificates: BTreeMap<CertificatePurpose, String>,
 }
@@ -82,7 +82,7 @@ impl CertificatePurpose {
 }
 
 #[derive(Serialize, Deserialize)]
-struct StoredCertificateRequests<T> {
+struct RequestMessage<T> {
     #[serde(rename = "enrolment")]
     requests: T,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -90,18 +90,18 @@ struct StoredCertificateRequests<T> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct StoredCertificateResponse<T> {
+struct ResponseMessage<T> {
     #[serde(rename = "verdict")]
     response: T,
 }
 
 impl CertificateRequests {
     pub fn encode(&self) -> Vec<u8> {
-        self.encode_with(None)
+        self.encode_with_challenge(None)
     }
 
-    pub fn encode_with(&self, challenge: Option<String>) -> Vec<u8> {
-        versioned::encode(&StoredCertificateRequests { requests: self, challenge })
+    pub fn encode_with_challenge(&self, challenge: Option<String>) -> Vec<u8> {
+        versioned::encode(&RequestMessage { requests: self, challenge })
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
@@ -109,18 +109,18 @@ impl CertificateRequests {
     }
 
     pub fn decode_with_challenge(bytes: &[u8]) -> Result<(Self, Option<String>), Error> {
-        let StoredCertificateRequests { requests, challenge } = versioned::decode("the executor's message", bytes)?;
+        let RequestMessage { requests, challenge } = versioned::decode("the executor's message", bytes)?;
         Ok((requests, challenge))
     }
 }
 
 impl CertificateResponse {
     pub fn encode(&self) -> Vec<u8> {
-        versioned::encode(&StoredCertificateResponse { response: self })
+        versioned::encode(&ResponseMessage { response: self })
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        Ok(versioned::decode::<StoredCertificateResponse<_>>("the scheduler's message", bytes)?.response)
+        Ok(versioned::decode::<ResponseMessage<_>>("the scheduler's message", bytes)?.response)
     }
 }
 

@@ -1,23 +1,24 @@
-//! What scheduler and executor agree on.
+//! The formats that the scheduler and the executor exchange through Mesos.
 //!
-//! | module | from | job |
+//! | module | written by | job |
 //! |---|---|---|
 //! | `task_id` | scheduler | A task's ID, which names its pod. |
-//! | `requests` | both | What a pod asks of Mesos, and the host ports that it leaves to the offer. |
-//! | [`annotations`] | scheduler | What ties a bound pod to its task. |
+//! | `requests` | both | A task's resources, and the host ports that are assigned from the offer. |
+//! | [`annotations`] | scheduler | The annotations that tie a bound pod to its task. |
 //! | [`volumes`] | scheduler | The names of persistent volumes. |
 //! | `discovery` | scheduler | A task's labels and `DiscoveryInfo`. |
 //! | `envelope` | scheduler | The pod and the kubelet's settings, in `TaskInfo.data`. |
 //! | `executor` | scheduler | `ExecutorInfo`, and the name of the node. |
+//! | `program` | scheduler | The executor's `CommandInfo`, which checks the hash of what the agent fetched. |
 //! | `node_config`, `flags` | scheduler | A node's settings, and their form on the wire. |
-//! | `message` | both | Framework messages and their answers, among them the release that executors should run. |
-//! | [`digest`] | both | The hash that tells programs apart. |
+//! | `message` | both | Framework messages: pod updates, upgrade requests, and their responses. |
+//! | [`digest`] | both | The SHA-256 that identifies a binary. |
 //! | [`sweep`] | scheduler | The task that clears a node after a dead executor. |
 //! | [`identity`] | both | The messages by which a node gets its certificates. |
-//! | `status`, `summary` | executor | A pod's status as a task's. |
+//! | `status`, `summary` | executor | A pod's status, as a `TaskStatus`. |
 //! | [`output`] | executor | A task's output in the sandbox. |
-//! | `redact` | executor | Keeps a pod's Secrets out of all that Mesos serves. |
-//! | `versioned` | | The JSON that these formats share. |
+//! | `redact` | executor | Removes a pod's Secrets from the messages that Mesos serves. |
+//! | `versioned` | both | The versioned JSON encoding that these formats share. |
 //!
 //! Every format has a version. A reader ignores fields that it does not know, so adding one needs no new version.
 
@@ -31,6 +32,7 @@ pub mod identity;
 mod message;
 mod node_config;
 pub mod output;
+mod program;
 mod redact;
 mod requests;
 mod status;
@@ -42,13 +44,11 @@ pub mod volumes;
 
 pub use discovery::advertise;
 pub use envelope::{Envelope, Secrets, task_info};
-pub use executor::{
-    Artifact, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, fetch_check_failure, is_fetch_check_failure,
-    node_name, sandbox_path,
-};
+pub use executor::{EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, node_name, sandbox_path};
 pub use flags::{EncodedKubeletConfig, InvalidSetting, UpgradedArgs};
 pub use message::{ExecutorResponse, Origin, Release, Request, UpgradeState, UpgradeStatus};
 pub use node_config::{ExecutorOptions, NodeConfig};
+pub use program::{Artifact, Program, fetch_check_failure, is_fetch_check_failure};
 pub use redact::Redactor;
 pub use requests::{BadOfferPort, DefaultRequests, OfferedPorts, TaskRequests};
 pub use status::StatusUpdate;

@@ -1,4 +1,4 @@
-//! Framework messages. Mesos may drop any, so the scheduler repeats a request until an answer settles it, and the
+//! Framework messages. Mesos may drop any, so the scheduler repeats a request until it gets a response, and the
 //! executor may get one many times and in any order.
 
 use mesolet_pod::PodBundle;
@@ -35,11 +35,11 @@ pub enum ExecutorResponse {
     Configured { generation: u64, refusal: Option<String> },
     #[serde(rename = "standing")]
     UpgradeStatus(UpgradeStatus),
-    /// It settles nothing, since the executor cannot tell which request it was.
+    /// The request could not be decoded. The scheduler keeps repeating it, since this does not say which one it was.
     NotUnderstood { cause: String },
 }
 
-/// The body has a key of its own, so that later fields can stand beside it.
+/// Wraps the body in a key, so that a later version can add top-level fields.
 #[derive(Serialize, Deserialize)]
 struct Message<T> {
     message: T,
@@ -90,7 +90,7 @@ pub struct Release {
     /// The flags of `mesolet executor`. A running one keeps those that cannot change.
     pub args: Vec<String>,
     pub settings: EncodedKubeletConfig,
-    /// How long the new child has to come up.
+    /// How long the new child has to pass its trial: the scheduler's `--upgrade-timeout`.
     #[serde(rename = "patience_seconds")]
     pub timeout_seconds: u64,
 }

@@ -1,10 +1,10 @@
-//! A message from a runtime or a probe may quote a command, in which `$(VAR)` may have put a Secret.
+//! Redaction. A message from a runtime or a probe may quote a command, in which `$(VAR)` may have expanded to one.
 
 use std::cmp::Reverse;
 
 use mesolet_pod::ReferencedObjects;
 
-/// Shorter values would blank out ordinary words and numbers, and so give themselves away.
+/// Shorter values are not redacted: they would match ordinary words and numbers, and the gaps would reveal them.
 const SHORTEST_SECRET: usize = 4;
 const LONGEST_MESSAGE: usize = 1024;
 
@@ -17,8 +17,8 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    /// For a pod whose Secrets are unknown, because an API server holds them. It drops every message that may quote
-    /// one.
+    /// For a pod whose Secrets are unknown, because an API server holds them. It drops containers' messages, which may
+    /// quote one.
     pub fn secrets_unknown() -> Self {
         Self { secrets_unknown: true, ..Self::default() }
     }

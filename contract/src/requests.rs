@@ -1,4 +1,4 @@
-//! What a pod asks of Mesos, and the host ports that it leaves to the offer.
+//! The Mesos resources that a pod needs, and the host ports whose numbers are assigned from the offer.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -69,7 +69,7 @@ impl OfferedPorts {
             let cause = match named[..] {
                 _ if names.contains(&name) => "more than once",
                 [] => "but no container has a port of that name",
-                // Kubernetes gives every port of such a pod a hostPort, which the node would hold for nothing.
+                // Kubernetes sets hostPort to containerPort in such a pod, so a port from the offer would be unused.
                 _ if pod.uses_host_network() => "but with hostNetwork a port's number is fixed; drop one of the two",
                 [port] if port.host_port.is_some_and(|port| port != 0) => "which has a hostPort; drop one of the two",
                 [_] => {

@@ -9,14 +9,15 @@ use mesolet_proto::v1::{self, ContainerStatus, NetworkInfo, TaskState, TaskStatu
 
 use crate::{Phase, Redactor, StatusSummary, versioned};
 
-/// On each status of a pod that the kubelet has. The master keeps the labels of past statuses, but not their data.
+/// Marks each status of a pod that has reached the kubelet. It is a label because the master keeps the labels of past
+/// statuses, but not their data.
 const STARTED_LABEL: &str = "k8s.mesosphere.io/pod-started";
 
 /// The contents of one task status update.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StatusUpdate {
     pub state: TaskState,
-    /// The pod's, while it runs.
+    /// The pod's IP, while it runs.
     pub ip: Option<IpAddr>,
     /// The pod's readiness, while it runs.
     pub healthy: Option<bool>,

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Redactor;
 
-/// For any other reason, the message is the container's own termination message or the end of its log.
-const NEVER_RAN: [&str; 2] = ["StartError", "ContainerCannotRun"];
+/// The termination reasons whose message may go to Mesos. With any other, the message is the container's own
+/// termination message or the end of its log, which may be private.
+const START_FAILURE_REASONS: [&str; 2] = ["StartError", "ContainerCannotRun"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StatusSummary {
@@ -86,7 +87,7 @@ pub enum ContainerState {
 pub struct NodeResources {
     pub capacity: CpuAndMemory,
     pub allocatable: CpuAndMemory,
-    /// To the executor and its tasks.
+    /// The resources of the executor and its tasks.
     pub allocated: CpuAndMemory,
 }
 
@@ -122,8 +123,8 @@ impl StatusSummary {
         }
     }
 
-    /// The first container, in the pod's order, that exited with another code than 0. How a sidecar ends counts for
-    /// nothing, as in Kubernetes.
+    /// The first container, in the pod's order, that exited with another code than 0. Sidecars are ignored, as in
+    /// Kubernetes.
     pub fn first_failure(&self) -> Option<(&ContainerSummary, i32)> {
         self.containers.iter().find_map(|container| match container.state {
             ContainerState::Exited { code, .. } if code != 0 && container.role != ContainerRole::Sidecar => {
@@ -135,18 +136,19 @@ impl StatusSummary {
 
     /// Why the pod failed, or else why it is waiting. Empty if there is no problem.
     pub(crate) fn describe(&self) -> String {
-        let with = |head: String, detail: &str| if detail.is_empty() { head } else { format!("{head}: {detail}") };
+        let with_detail =
+            |head: String, detail: &str| if detail.is_empty() { head } else { format!("{head}: {detail}") };
         if let Some(reason) = &self.reason {
-            return with(reason.clone(), self.message.as_deref().unwrap_or_default());
+            return with_detail(reason.clone(), self.message.as_deref().unwrap_or_default());
         }
         let failed = self.first_failure().map(|(container, _)| container);
         let mut candidates = failed.into_iter().chain(&self.containers);
         let problem = candidates.find_map(|ContainerSummary { name, role, state, .. }| match state {
             ContainerState::Exited { code, reason, message } if *code != 0 && *role != ContainerRole::Sidecar => {
-                Some(with(format!("container {name} exited with code {code} ({reason})"), message))
+                Some(with_detail(format!("container {name} exited with code {code} ({reason})"), message))
             }
             ContainerState::Waiting { reason, message } if !state.is_routine_wait() => {
-                Some(with(format!("container {name} is waiting ({reason})"), message))
+                Some(with_detail(format!("container {name} is waiting ({reason})"), message))
             }
             _ => None,
         });
@@ -156,17 +158,18 @@ impl StatusSummary {
 
 impl ContainerSummary {
     fn of(status: &ContainerStatus, role: ContainerRole, redactor: &Redactor) -> Self {
-        let clean = |message: &Option<String>| redactor.redact_command(message.as_deref().unwrap_or_default());
+        let redact = |message: &Option<String>| redactor.redact_command(message.as_deref().unwrap_or_default());
         let state = match &status.state {
             Some(core::ContainerState { terminated: Some(end), .. }) => {
                 let reason = end.reason.clone().unwrap_or_default();
-                let message = if NEVER_RAN.contains(&reason.as_str()) { clean(&end.message) } else { String::new() };
+                let message =
+                    if START_FAILURE_REASONS.contains(&reason.as_str()) { redact(&end.message) } else { String::new() };
                 ContainerState::Exited { code: end.exit_code, reason, message }
             }
             Some(core::ContainerState { running: Some(_), .. }) => ContainerState::Running,
             state => {
                 let wait = state.as_ref().and_then(|state| state.waiting.clone()).unwrap_or_default();
-                ContainerState::Waiting { reason: wait.reason.unwrap_or_default(), message: clean(&wait.message) }
+                ContainerState::Waiting { reason: wait.reason.unwrap_or_default(), message: redact(&wait.message) }
             }
         };
         let restarts = u32::try_from(status.restart_count).unwrap_or_default();
@@ -178,7 +181,7 @@ impl ContainerSummary {
 }
 
 impl ContainerState {
-    /// Whether it only waits for its turn, as every container does at first.
+    /// Whether the container is waiting only to be created, or for init containers, and not because of a problem.
     pub fn is_routine_wait(&self) -> bool {
         matches!(self, Self::Waiting { reason, message }
             if message.is_empty() && matches!(reason.as_str(), "" | "ContainerCreating" | "PodInitializing"))

@@ -3,7 +3,7 @@
 
 use mesolet_proto::v1::TaskId;
 
-/// For `mesolet executor`.
+/// The flag of `mesolet executor` that makes it sweep.
 pub const FLAG: &str = "--sweep";
 pub const TASK_NAME: &str = "mesolet-sweep";
 
@@ -11,7 +11,7 @@ pub fn task_id(random: u64) -> TaskId {
     TaskId::new(format!("{TASK_NAME}-{random:016x}"))
 }
 
-/// The ID of a pod's task has dots, whatever its namespace is called.
+/// A pod's task ID may begin with the same name, as its namespace, but it always has dots.
 pub fn is_task(id: &TaskId) -> bool {
     id.as_str().starts_with(TASK_NAME) && !id.as_str().contains('.')
 }

@@ -1,4 +1,4 @@
-//! A task's ID. Reconciliation returns nothing else, so it alone must say which pod the task runs.
+//! A task's ID. A status from reconciliation carries nothing else of the task, so the ID must identify the pod.
 
 use std::fmt;
 use std::str::FromStr;
@@ -25,9 +25,9 @@ pub struct ForeignTaskId(String);
 impl TaskId {
     /// `attempt` is random, so that no two launches of one pod share an ID.
     pub fn new(uid: PodUid, name: &NamespacedName, attempt: u32) -> Self {
-        let namespace = fit(&name.namespace.replace('.', "-"), MAX_NAMESPACE_BYTES);
+        let namespace = sanitize(&name.namespace.replace('.', "-"), MAX_NAMESPACE_BYTES);
         let mut id = Self { uid, attempt, name: NamespacedName { namespace, name: String::new() } };
-        id.name.name = fit(&name.name, MAX_ID_BYTES - id.to_string().len());
+        id.name.name = sanitize(&name.name, MAX_ID_BYTES - id.to_string().len());
         id
     }
 
@@ -45,8 +45,8 @@ impl TaskId {
     }
 }
 
-fn fit(text: &str, bytes: usize) -> String {
-    text.chars().map(|c| if c.is_ascii_alphanumeric() || c == '.' { c } else { '-' }).take(bytes).collect()
+fn sanitize(text: &str, max_bytes: usize) -> String {
+    text.chars().map(|c| if c.is_ascii_alphanumeric() || c == '.' { c } else { '-' }).take(max_bytes).collect()
 }
 
 impl fmt::Display for TaskId {
@@ -66,7 +66,7 @@ impl FromStr for TaskId {
             let name = NamespacedName { namespace: namespace.to_owned(), name: name.to_owned() };
             Some(Self::new(PodUid::new(uid).ok()?, &name, u32::from_str_radix(attempt, 16).ok()?))
         };
-        // Only one spelling, or a status would go back under an ID that Mesos does not know.
+        // Only the canonical spelling is accepted, or a status would be sent under an ID that Mesos does not know.
         parse().filter(|id| id.to_string() == text).ok_or_else(|| ForeignTaskId(text.to_owned()))
     }
 }

@@ -1,4 +1,4 @@
-//! JSON objects that open with their version.
+//! JSON objects whose first field is the format's version.
 
 use mesolet_pod::NamespacedName;
 use serde::de::DeserializeOwned;
@@ -43,15 +43,15 @@ pub(crate) fn encode_within_limit<T: Serialize>(what: &'static str, body: &T) ->
 
 pub(crate) fn decode<T: DeserializeOwned>(what: &'static str, bytes: &[u8]) -> Result<T, Error> {
     #[derive(Deserialize)]
-    struct Head {
+    struct VersionOnly {
         version: u32,
     }
     if bytes.len() > MAX_BYTES {
         return Err(Error::TooLarge { what, size: bytes.len() });
     }
     match serde_json::from_slice(bytes).map_err(|error| malformed(what, &error))? {
-        Head { version: VERSION } => serde_json::from_slice(bytes).map_err(|error| malformed(what, &error)),
-        Head { version } => Err(Error::Version { what, version }),
+        VersionOnly { version: VERSION } => serde_json::from_slice(bytes).map_err(|error| malformed(what, &error)),
+        VersionOnly { version } => Err(Error::Version { what, version }),
     }
 }
 

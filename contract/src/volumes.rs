@@ -1,5 +1,5 @@
-//! PersistentVolumeClaims that are backed by Mesos's persistent volumes. One name serves as the PersistentVolume's, the
-//! persistence ID, and the path in the sandbox, which must be unique there and have no slash.
+//! PersistentVolumeClaims that are backed by Mesos's persistent volumes. A PersistentVolume's name is also its
+//! persistence ID and its path in the sandbox, so it must be unique there and have no slash.
 
 /// The `provisioner` of the StorageClass, and the `csi.driver` of its volumes. No CSI plugin is behind it.
 pub const PROVISIONER: &str = "k8s.mesosphere.io";

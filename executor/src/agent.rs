@@ -48,7 +48,8 @@ impl Agent {
                 ClientEvent::Disconnected(error) => Some(self.handle_disconnect(&error)),
                 ClientEvent::Rejected { call, error } => {
                     error!("{error}");
-                    // A malformed status would be rejected for ever, and fail every SUBSCRIBE, so it is dropped.
+                    // A malformed status would be rejected for ever, and fail every SUBSCRIBE, so it is dropped, by
+                    // telling the task table that it was acknowledged.
                     let malformed = call.update.filter(|_| error.status().is_some_and(|status| status == 400));
                     let status = malformed.map(|update| update.status);
                     status.map(|it| AgentEvent::ForTable(Event::Acknowledged(it.task_id, it.uuid.unwrap_or_default())))
@@ -121,14 +122,15 @@ fn subscribed(Subscribed { executor_info, framework_info, agent_info, .. }: &Sub
 /// The agent drops a staging task that SUBSCRIBE does not list. It reads only the ID, so the pod is not sent back.
 fn subscribe_call(tasks: &BTreeMap<TaskId, Task>, executor: &ExecutorId, agent: &AgentId) -> call::Subscribe {
     let info = |id: &TaskId| TaskInfo { task_id: id.clone(), agent_id: agent.clone(), ..TaskInfo::default() };
+    let launches = tasks.iter().filter(|(_, task)| !task.launch_acknowledged);
     let statuses = tasks.values().flat_map(|task| &task.unacknowledged);
     call::Subscribe {
-        unacknowledged_tasks: tasks.iter().filter(|(_, task)| !task.acknowledged).map(|(id, _)| info(id)).collect(),
+        unacknowledged_tasks: launches.map(|(id, _)| info(id)).collect(),
         unacknowledged_updates: statuses.map(|status| with_executor_id(status.clone(), executor)).collect(),
     }
 }
 
-/// The agent does not fill the executor in, and the scheduler needs it to find the sandbox.
+/// The agent does not set `executor_id`, and the scheduler needs it to find the sandbox.
 fn with_executor_id(status: TaskStatus, executor: &ExecutorId) -> call::Update {
     call::Update { status: TaskStatus { executor_id: Some(executor.clone()), ..status } }
 }

@@ -38,7 +38,7 @@ pub fn run(
     if handover.lock.is_some() && role == ProcessRole::Child {
         options.runtime.runtime = options.runtime.runtime.or(Checkpoint::runtime(&options.node.root_dir));
     }
-    // Both are started through /proc, so `ps` would show them as `exe`, or as a descriptor's number.
+    // The child and the warden are started through /proc, so `ps` would name them `exe` or a descriptor's number.
     _ = nix::sys::prctl::set_name(if role == ProcessRole::Child { c"mesolet-child" } else { c"mesolet-warden" });
     match role {
         ProcessRole::Child => Ok(ExitCode::from(child::run(&options, environment, &handover) as u8)),

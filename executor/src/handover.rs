@@ -1,34 +1,26 @@
-//! The protocol between the three processes: how the supervisor starts the other two, the state and descriptors that it
-//! passes, their messages and exit codes, and the limits on hangs and crashes.
+//! The protocol between the three processes: the state and descriptors that the supervisor passes to the other two,
+//! their messages and exit codes, and the limits on hangs and crashes.
 //!
 //! After an upgrade they are of different versions, and the supervisor is the oldest. So this protocol may only gain
 //! optional fields, and messages that a receiver may ignore.
 
-use std::fs::File;
-use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::rc::Rc;
+use std::os::fd::RawFd;
 use std::time::Duration;
 
-use mesolet_contract::digest::THIS_PROGRAM;
-use nix::errno::Errno;
-use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::descriptors::set_inherited;
 
-const VARIABLE: &str = "MESOLET_EXECUTOR_HANDOVER";
+pub(crate) const ENV_VARIABLE: &str = "MESOLET_EXECUTOR_HANDOVER";
 pub(crate) const VERSION: u32 = 1;
 
-/// Missed heartbeats are counted instead of time, so that a paused machine does not look like a hung child.
-pub(crate) const MISSED_HEARTBEATS: u32 = 4;
+/// A process that misses this many heartbeats in a row is hung. Heartbeats are counted, and not elapsed time, so that a
+/// paused machine does not look like a hang.
+pub(crate) const MAX_MISSED_HEARTBEATS: u32 = 4;
 
 /// This many crashes of the child within [`CRASH_WINDOW`] are a crash loop, which ends every pod.
-pub(crate) const CRASH_LOOP: usize = 6;
+pub(crate) const CRASH_LOOP_THRESHOLD: usize = 6;
 pub(crate) const CRASH_WINDOW: Duration = Duration::from_secs(60);
 
 /// The one-byte messages on [`Handover::socket`] and [`Handover::exit_pipe`].
@@ -64,7 +56,7 @@ pub(crate) enum ChildExit {
     Failed = 3,
     /// Pods may be left, so the warden must remove them.
     NeedsCleanup = 4,
-    /// The pods run on, and the checkpoint says what to start next.
+    /// The pods keep running, and the supervisor starts the upgrade that is in the checkpoint.
     Upgrade = 5,
 }
 
@@ -72,14 +64,6 @@ impl ChildExit {
     pub(crate) fn from_code(code: i32) -> Option<Self> {
         [Self::Done, Self::Failed, Self::NeedsCleanup, Self::Upgrade].into_iter().find(|exit| *exit as i32 == code)
     }
-}
-
-/// The program and arguments of a child or a warden. By default they are the supervisor's own.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Executable {
-    pub(crate) file: Option<Rc<File>>,
-    /// From the subcommand on.
-    pub(crate) args: Option<Vec<String>>,
 }
 
 /// An upgrade whose new child is on trial, or the last upgrade if it failed.
@@ -97,8 +81,8 @@ impl UpgradeAttempt {
     }
 }
 
-/// Passed in an environment variable. It holds descriptors, because their paths need not exist in the runtime's mount
-/// namespace.
+/// What the supervisor passes to a child or a warden, as JSON in [`ENV_VARIABLE`]. Files are passed as descriptors,
+/// because their paths need not exist in the runtime's mount namespace.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Handover {
     pub(crate) version: u32,
@@ -108,7 +92,7 @@ pub(crate) struct Handover {
     /// A pipe. The supervisor and the child hold the write end, so the warden reads end-of-file when both have exited.
     #[serde(rename = "lifeline")]
     pub(crate) exit_pipe: RawFd,
-    /// The lock on the node's directory, which lasts while any of the three holds it. `None` if the claim failed.
+    /// The lock on the node's directory, which lasts while any of the three holds it. `None` if locking failed.
     pub(crate) lock: Option<RawFd>,
     pub(crate) sandbox: RawFd,
     pub(crate) agent_socket_directory: Option<RawFd>,
@@ -116,47 +100,20 @@ pub(crate) struct Handover {
     #[serde(rename = "fault")]
     pub(crate) fatal_error: Option<String>,
     pub(crate) upgrade: Option<UpgradeAttempt>,
-    /// Whether the supervisor understands [`message::CRASH_CAUSED_BY_POD`]. One of 0.1.0 does not.
+    /// Whether the supervisor understands [`message::CRASH_CAUSED_BY_POD`]. That of mesolet 0.1.0 does not.
     #[serde(default, rename = "hears_blame")]
-    pub(crate) discounts_pod_crashes: bool,
+    pub(crate) supports_crash_attribution: bool,
 }
 
 impl Handover {
-    fn descriptors(&self) -> Vec<RawFd> {
+    pub(crate) fn descriptors(&self) -> Vec<RawFd> {
         let optional = self.lock.into_iter().chain(self.agent_socket_directory);
         [self.socket, self.exit_pipe, self.sandbox].into_iter().chain(optional).collect()
     }
 
-    /// Starts a child or a warden. The caller reaps the process.
-    pub(crate) fn spawn(&self, program: &Executable, role: ProcessRole) -> io::Result<Pid> {
-        // The file's name may be gone, replaced or in another mount namespace.
-        let path = program.file.as_ref().map_or(THIS_PROGRAM.into(), |file| descriptor_path(file.as_raw_fd()));
-        let (mut command, mut own) = (Command::new(path), std::env::args_os());
-        command.arg0(own.next().unwrap_or_default());
-        command.args(program.args.as_ref().map_or(Vec::from_iter(own), |args| args.iter().map(Into::into).collect()));
-        command.arg(if role == ProcessRole::Child { "--role=child" } else { "--role=warden" });
-        command.env(VARIABLE, serde_json::to_string(self)?).stdin(Stdio::null());
-        let (descriptors, supervisor) = (self.descriptors(), Pid::this());
-        let prepare = move || {
-            descriptors.iter().try_for_each(|descriptor| set_inherited(*descriptor, true))?;
-            if role == ProcessRole::Child {
-                nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-                if Pid::parent() != supervisor {
-                    return Err(Errno::ESRCH.into());
-                }
-                SigSet::empty().thread_set_mask()?;
-            }
-            Ok(())
-        };
-        #[allow(unsafe_code)]
-        // SAFETY: `prepare` makes only system calls, and the supervisor has one thread.
-        let process = unsafe { command.pre_exec(prepare) }.spawn()?;
-        Ok(Pid::from_raw(process.id() as i32))
-    }
-
-    /// The descriptors stay open for as long as this process lives, and pass to no program that it starts.
+    /// Reads the handover from the environment. Its descriptors stay open, and are marked close-on-exec.
     pub(crate) fn receive() -> Result<Self, Error> {
-        let text = std::env::var(VARIABLE).unwrap_or_default();
+        let text = std::env::var(ENV_VARIABLE).unwrap_or_default();
         let handover = serde_json::from_str::<Self>(&text).ok().filter(|handover| handover.version == VERSION);
         let handover = handover.ok_or(Error::NoSupervisor)?;
         handover.descriptors().into_iter().try_for_each(|descriptor| set_inherited(descriptor, false))?;
@@ -164,27 +121,8 @@ impl Handover {
     }
 }
 
-fn set_inherited(descriptor: RawFd, inherited: bool) -> io::Result<()> {
-    #[allow(unsafe_code)]
-    // SAFETY: F_SETFD takes no pointer, and fails on a number that is not open.
-    let result = unsafe { libc::fcntl(descriptor, libc::F_SETFD, if inherited { 0 } else { libc::FD_CLOEXEC }) };
-    Ok(Errno::result(result).map(drop)?)
-}
-
-/// Takes ownership of an inherited descriptor. Call it only once for each.
-pub(crate) fn take_descriptor(descriptor: RawFd) -> io::Result<OwnedFd> {
-    set_inherited(descriptor, false)?;
-    #[allow(unsafe_code)]
-    // SAFETY: it is open, and nothing else in this process knows its number.
-    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
-}
-
-pub(crate) fn descriptor_path(descriptor: RawFd) -> PathBuf {
-    format!("/proc/self/fd/{descriptor}").into()
-}
-
 /// `None` if hang detection is off.
 pub(crate) fn heartbeat_interval(hang_timeout: Duration) -> Option<Duration> {
     (!hang_timeout.is_zero())
-        .then(|| (hang_timeout / MISSED_HEARTBEATS).clamp(Duration::from_millis(10), Duration::from_secs(3600)))
+        .then(|| (hang_timeout / MAX_MISSED_HEARTBEATS).clamp(Duration::from_millis(10), Duration::from_secs(3600)))
 }

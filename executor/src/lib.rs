@@ -17,6 +17,7 @@
 //! | `entry` | [`run`], which becomes one of the three processes. |
 //! | `supervisor`, `child`, `warden` | The three processes. |
 //! | `handover` | What the supervisor passes to the other two, and the messages between them. |
+//! | `descriptors` | Inheriting file descriptors from the supervisor. |
 //! | `tasks` | The task table: a pure state machine that decides each task's status, and when the executor exits. |
 //! | `agent` | The subscription to the Mesos agent. |
 //! | `environment` | The variables that the agent sets. |
@@ -34,6 +35,7 @@ mod agent;
 mod checkpoint;
 mod child;
 mod cluster;
+mod descriptors;
 mod entry;
 mod environment;
 mod error;

@@ -7,6 +7,7 @@ use mesolet_proto::resources::{CPUS, MEM, Resources};
 use mesolet_proto::v1::Resource;
 use serde::{Deserialize, Serialize};
 
+/// The agent's total resources, and the executor's own, without its tasks'.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct AgentResources {
     pub(crate) agent: CpuAndMemory,
@@ -22,7 +23,7 @@ pub(crate) fn cpu_and_memory(resources: &[Resource]) -> CpuAndMemory {
 }
 
 impl AgentResources {
-    pub(crate) fn machine(&self, tasks: impl Iterator<Item = CpuAndMemory>) -> NodeResources {
+    pub(crate) fn node_resources(&self, tasks: impl Iterator<Item = CpuAndMemory>) -> NodeResources {
         let combine = |a: CpuAndMemory, b: CpuAndMemory, by: fn(u64, u64) -> u64| CpuAndMemory {
             cpus: Millicpus(by(a.cpus.0, b.cpus.0)),
             memory: Bytes(by(a.memory.0, b.memory.0)),
@@ -55,7 +56,7 @@ mod tests {
         let of = |text| cpu_and_memory(&parse_resources(text).unwrap());
         let resources =
             AgentResources { agent: of("cpus:1;cpus(web):0.5;mem:700.5;disk:9"), executor: of("cpus:0.1;mem:100") };
-        let machine = resources.machine([of("cpus:0.25;mem:64"), of("cpus:0.25;mem:64")].into_iter());
+        let machine = resources.node_resources([of("cpus:0.25;mem:64"), of("cpus:0.25;mem:64")].into_iter());
         assert_eq!(machine.capacity, CpuAndMemory { cpus: Millicpus(1500), memory: Bytes(1401 << 19) });
         assert_eq!((machine.allocatable, machine.allocated), (of("cpus:1.4;mem:600.5"), of("cpus:0.6;mem:228")));
     }

@@ -8,22 +8,22 @@ use std::os::unix::fs::MetadataExt;
 use nix::sched::{CloneFlags, setns};
 use tracing::warn;
 
-const OWN: &str = "/proc/self/ns/mnt";
+const OWN_NAMESPACE: &str = "/proc/self/ns/mnt";
 
 /// The runtime's mount namespace, if it can be seen and is not this process's.
 fn runtime_namespace_if_different(runtime: &mesolet_runtime::RuntimeOptions) -> io::Result<Option<File>> {
     let Some(daemon) = mesolet_runtime::daemon_pid(runtime) else { return Ok(None) };
     let theirs = File::open(format!("/proc/{daemon}/ns/mnt"))?;
-    Ok((theirs.metadata()?.ino() != fs::metadata(OWN)?.ino()).then_some(theirs))
+    Ok((theirs.metadata()?.ino() != fs::metadata(OWN_NAMESPACE)?.ino()).then_some(theirs))
 }
 
-/// The kernel refuses this to a process with threads. The process keeps its own namespace if the runtime's lacks
-/// `/proc` or the socket, as when the runtime lives in a container with another file system.
+/// `setns` requires that the process has one thread. The process keeps its own namespace if the runtime's lacks `/proc`
+/// or the runtime's socket, as when the runtime runs in a container with another file system.
 pub(crate) fn join_runtime(runtime: &mesolet_runtime::RuntimeOptions) -> io::Result<()> {
     let Some(theirs) = runtime_namespace_if_different(runtime)? else { return Ok(()) };
-    let (own, directory) = (File::open(OWN)?, std::env::current_dir());
+    let (own, directory) = (File::open(OWN_NAMESPACE)?, std::env::current_dir());
     setns(theirs, CloneFlags::CLONE_NEWNS)?;
-    let usable = fs::metadata(OWN).is_ok() && mesolet_runtime::daemon_pid(runtime).is_some();
+    let usable = fs::metadata(OWN_NAMESPACE).is_ok() && mesolet_runtime::daemon_pid(runtime).is_some();
     if !usable {
         setns(own, CloneFlags::CLONE_NEWNS)?;
     }

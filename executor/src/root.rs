@@ -13,16 +13,16 @@ use mesolet_kubelet::{LocalNode, empty_trash, refuse_other_kubelet};
 use crate::checkpoint::Checkpoint;
 
 /// An empty file that marks a `--temporary-root`, which is removed when the executor exits.
-const TEMPORARY: &str = "temporary";
-const LOCK: &str = "lock";
-/// How long to wait for a dead executor's warden to release the lock. An executor has a minute to subscribe.
+const TEMPORARY_MARKER: &str = "temporary";
+const LOCK_FILE: &str = "lock";
+/// How long to wait for a dead executor's warden to release the lock. Mesos allows a minute to subscribe.
 const WAIT_FOR_WARDEN: Duration = Duration::from_secs(45);
 /// How long to wait for a live holder of the lock, which may be exiting.
 const WAIT_FOR_EXIT: Duration = Duration::from_secs(1);
-const RETRY: Duration = Duration::from_millis(20);
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum ClaimError {
+pub(crate) enum AcquireError {
     #[error(
         "node directory {0}: it holds Secrets, so --root-dir must be an absolute path outside the sandbox, which the \
          agent serves"
@@ -41,22 +41,22 @@ pub(crate) enum ClaimError {
 }
 
 /// Locks the directory, and removes the previous executor's checkpoint from it.
-pub(crate) fn claim(options: &ExecutorOptions, sandbox: &Path) -> Result<DirLock, ClaimError> {
+pub(crate) fn acquire(options: &ExecutorOptions, sandbox: &Path) -> Result<DirLock, AcquireError> {
     let root = &options.node.root_dir;
-    let named = |error| ClaimError::Io(root.clone(), error);
+    let with_path = |error| AcquireError::Io(root.clone(), error);
     if root.is_relative() || root.starts_with(sandbox) {
-        return Err(ClaimError::InSandbox(root.clone()));
+        return Err(AcquireError::InSandbox(root.clone()));
     }
-    if options.temporary_root && holds_something_else(root).map_err(named)? {
-        return Err(ClaimError::NotEmpty(root.clone()));
+    if options.temporary_root && has_foreign_files(root).map_err(with_path)? {
+        return Err(AcquireError::NotEmpty(root.clone()));
     }
-    refuse_other_kubelet(root).map_err(ClaimError::OtherKubelet)?;
+    refuse_other_kubelet(root).map_err(AcquireError::OtherKubelet)?;
     if let Some(path) = foreign_state(root) {
-        return Err(ClaimError::ForeignFile { root: root.clone(), path });
+        return Err(AcquireError::ForeignFile { root: root.clone(), path });
     }
     let start = Instant::now();
     let lock = loop {
-        DirBuilder::new().recursive(true).mode(0o750).create(root).map_err(named)?;
+        DirBuilder::new().recursive(true).mode(0o750).create(root).map_err(with_path)?;
         let error = match DirLock::acquire(root) {
             Ok(lock) => break lock,
             Err(error) => error,
@@ -67,61 +67,62 @@ pub(crate) fn claim(options: &ExecutorOptions, sandbox: &Path) -> Result<DirLock
             LockError::Io { .. } => Duration::ZERO,
         };
         if start.elapsed() >= timeout {
-            return Err(ClaimError::Locked(error));
+            return Err(AcquireError::Locked(error));
         }
-        std::thread::sleep(RETRY);
+        std::thread::sleep(LOCK_RETRY_INTERVAL);
     };
     if options.temporary_root {
-        fs::write(root.join(TEMPORARY), "").map_err(named)?;
+        fs::write(root.join(TEMPORARY_MARKER), "").map_err(with_path)?;
     }
-    remove_previous_state(root).map_err(named)?;
+    remove_executor_state(root).map_err(with_path)?;
     Ok(lock)
 }
 
 /// An executor never uses the checkpoint or the volume links of an earlier one.
-fn remove_previous_state(root: &Path) -> io::Result<()> {
+fn remove_executor_state(root: &Path) -> io::Result<()> {
     _ = tree::remove(&LocalNode::provided_volumes(root));
     tree::remove(&Checkpoint::directory(root))
 }
 
-/// What [`remove_previous_state`] would remove from a directory that mesolet has never used.
+/// What [`remove_executor_state`] would remove from a directory that mesolet has never used.
 fn foreign_state(root: &Path) -> Option<PathBuf> {
-    let is_new = !LocalNode::exists_in(root) && !root.join(LOCK).exists();
+    let is_new = !LocalNode::exists_in(root) && !root.join(LOCK_FILE).exists();
     [LocalNode::provided_volumes(root), Checkpoint::directory(root)].into_iter().find(|path| is_new && path.exists())
 }
 
-/// Someone else's file or directory may have the marker's name.
+/// The marker's name is not proof enough, since an unrelated file or directory may have it.
 fn is_temporary(root: &Path) -> bool {
-    let is_marker = fs::symlink_metadata(root.join(TEMPORARY)).is_ok_and(|file| file.is_file() && file.len() == 0);
-    is_marker && root.join(LOCK).is_file()
+    let is_marker =
+        fs::symlink_metadata(root.join(TEMPORARY_MARKER)).is_ok_and(|file| file.is_file() && file.len() == 0);
+    is_marker && root.join(LOCK_FILE).is_file()
 }
 
 fn is_alive(pid: u32) -> bool {
     fs::read_link(format!("/proc/{pid}/exe")).is_ok()
 }
 
-fn holds_something_else(root: &Path) -> io::Result<bool> {
+fn has_foreign_files(root: &Path) -> io::Result<bool> {
     match fs::read_dir(root) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-        entries => Ok(entries?.flatten().any(|entry| entry.file_name() != LOCK) && !is_temporary(root)),
+        entries => Ok(entries?.flatten().any(|entry| entry.file_name() != LOCK_FILE) && !is_temporary(root)),
     }
 }
 
 /// Removes the executor's state, or the whole directory if it is temporary. The caller holds the lock.
-pub(crate) fn release(options: &ExecutorOptions) -> io::Result<()> {
+pub(crate) fn clean_up(options: &ExecutorOptions) -> io::Result<()> {
     let root = &options.node.root_dir;
-    remove_previous_state(root)?;
+    remove_executor_state(root)?;
     if !options.temporary_root || !is_temporary(root) {
         return Ok(());
     }
     empty_trash(root)?;
     for entry in fs::read_dir(root)? {
         let entry = entry?;
-        if entry.file_name() != TEMPORARY && entry.file_name() != LOCK {
+        if entry.file_name() != TEMPORARY_MARKER && entry.file_name() != LOCK_FILE {
             tree::remove(&entry.path())?;
         }
     }
-    [TEMPORARY, LOCK].iter().try_for_each(|name| fs::remove_file(root.join(name)))?;
+    [TEMPORARY_MARKER, LOCK_FILE].iter().try_for_each(|name| fs::remove_file(root.join(name)))?;
     fs::remove_dir(root)
 }
 
@@ -138,12 +139,12 @@ mod tests {
     fn a_temporary_directory_is_removed_only_if_the_executor_filled_it() {
         let dir = tempfile::tempdir().unwrap();
         let (own, sandbox) = (dir.path().join("node"), Path::new("/sandbox"));
-        let _lock = claim(&temporary(&own), sandbox).unwrap();
+        let _lock = acquire(&temporary(&own), sandbox).unwrap();
         fs::create_dir_all(own.join("pods/u")).unwrap();
-        assert!(claim(&temporary(dir.path()), sandbox).unwrap_err().to_string().contains("not empty"));
-        release(&temporary(dir.path())).unwrap();
+        assert!(acquire(&temporary(dir.path()), sandbox).unwrap_err().to_string().contains("not empty"));
+        clean_up(&temporary(dir.path())).unwrap();
         assert!(own.join("pods/u").exists());
-        release(&temporary(&own)).unwrap();
+        clean_up(&temporary(&own)).unwrap();
         assert!(!own.exists());
     }
 
@@ -151,7 +152,7 @@ mod tests {
     fn a_directory_that_the_agent_would_serve_is_refused() {
         for root in ["node", "/sandbox/node"] {
             assert!(
-                claim(&temporary(Path::new(root)), Path::new("/sandbox"))
+                acquire(&temporary(Path::new(root)), Path::new("/sandbox"))
                     .unwrap_err()
                     .to_string()
                     .contains("outside the sandbox")
@@ -164,7 +165,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         fs::create_dir_all(dir.path().join("pods/u/plugins")).unwrap();
         let options = ExecutorOptions { temporary_root: false, ..temporary(dir.path()) };
-        assert!(claim(&options, Path::new("/sandbox")).unwrap_err().to_string().starts_with("another kubelet uses"));
+        assert!(acquire(&options, Path::new("/sandbox")).unwrap_err().to_string().starts_with("another kubelet uses"));
     }
 
     #[test]
@@ -173,7 +174,7 @@ mod tests {
             let dir = tempfile::tempdir().unwrap();
             fs::create_dir_all(dir.path().join(name).join("precious")).unwrap();
             let options = ExecutorOptions { temporary_root, ..temporary(dir.path()) };
-            assert!(claim(&options, Path::new("/sandbox")).unwrap_err().to_string().contains("would remove it"));
+            assert!(acquire(&options, Path::new("/sandbox")).unwrap_err().to_string().contains("would remove it"));
             assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
         }
     }

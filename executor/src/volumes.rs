@@ -1,6 +1,6 @@
 //! Links a task's persistent volumes to where the kubelet looks for them.
 //!
-//! Pods use a volume at its place in the agent's work directory, never through the sandbox: the agent unmounts it from
+//! Pods use a volume at its path in the agent's work directory, never through the sandbox: the agent unmounts it from
 //! there when the task ends, and destroys the executor if that mount is busy.
 
 use std::fs;
@@ -26,7 +26,7 @@ pub(crate) struct Volumes {
     pub(crate) sandbox: PathBuf,
     /// Where the kubelet looks for a link with the PersistentVolume's name. `None` if another process has locked the
     /// node's directory.
-    pub(crate) links: Option<PathBuf>,
+    pub(crate) link_dir: Option<PathBuf>,
 }
 
 impl Volumes {
@@ -47,20 +47,20 @@ impl Volumes {
         validate_id(name).map_err(io::Error::other)?;
         let work_dir = self.sandbox.ancestors().nth(SANDBOX_DEPTH).unwrap_or(Path::new("/"));
         let role = volume.reserved_role().unwrap_or_default().replace('/', " ");
-        let place = work_dir.join("volumes/roles").join(role).join(name);
-        if !place.is_dir() {
-            return Err(io::Error::other(format!("the container runtime's file system has no {}", place.display())));
+        let path = work_dir.join("volumes/roles").join(role).join(name);
+        if !path.is_dir() {
+            return Err(io::Error::other(format!("the container runtime's file system has no {}", path.display())));
         }
-        let Some(links) = &self.links else { return Ok(()) };
-        fs::create_dir_all(links)?;
-        _ = fs::remove_file(links.join(name));
-        symlink(place, links.join(name))
+        let Some(link_dir) = &self.link_dir else { return Ok(()) };
+        fs::create_dir_all(link_dir)?;
+        _ = fs::remove_file(link_dir.join(name));
+        symlink(path, link_dir.join(name))
     }
 
     pub(crate) fn unlink(&self, names: &[String]) {
-        let Some(links) = &self.links else { return };
+        let Some(link_dir) = &self.link_dir else { return };
         for name in names {
-            _ = fs::remove_file(links.join(name))
+            _ = fs::remove_file(link_dir.join(name))
                 .inspect_err(|error| warn!("cannot unlink the volume {name}: {error}"));
         }
     }
@@ -75,11 +75,11 @@ mod tests {
     #[test]
     fn a_volume_is_found_under_its_role_and_its_data_outlives_the_link() {
         let dir = tempfile::tempdir().unwrap();
-        let (place, links) = (dir.path().join("volumes/roles/eng web/pvc-1"), dir.path().join("links"));
-        fs::create_dir_all(&place).unwrap();
+        let (path, link_dir) = (dir.path().join("volumes/roles/eng web/pvc-1"), dir.path().join("links"));
+        fs::create_dir_all(&path).unwrap();
         let volumes = Volumes {
             sandbox: dir.path().join("slaves/a/frameworks/f/executors/e/runs/c"),
-            links: Some(links.clone()),
+            link_dir: Some(link_dir.clone()),
         };
         let volume = |id| {
             let resource =
@@ -87,13 +87,13 @@ mod tests {
             serde_json::from_value(resource).unwrap()
         };
         let names = volumes.link(&[volume("pvc-1")]).unwrap();
-        fs::write(links.join("pvc-1/data"), "kept").unwrap();
+        fs::write(link_dir.join("pvc-1/data"), "kept").unwrap();
         volumes.unlink(&names);
         for bad in ["pvc-2", ".."] {
             assert!(volumes.link(&[volume("pvc-1"), volume(bad)]).unwrap_err().to_string().contains(bad));
         }
         assert_eq!(
-            (fs::read_dir(links).unwrap().count(), fs::read(place.join("data")).unwrap()),
+            (fs::read_dir(link_dir).unwrap().count(), fs::read(path.join("data")).unwrap()),
             (0, b"kept".to_vec())
         );
     }

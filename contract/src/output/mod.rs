@@ -2,7 +2,7 @@
 //! progress of its pulls, in one order.
 //!
 //! The task's [`directory`] holds numbered segments, each a sequence of records. Once there are too many the oldest is
-//! removed, and the file [`OLDEST`] then holds the number of the first that is left.
+//! removed, and [`OLDEST_SEGMENT_FILE`] then holds the number of the first that is left.
 //!
 //! A record is a line `KIND LENGTH [WORD…]`, then that many bytes and a newline, so a file stays legible in Mesos's UI.
 //! A [`Reader`] follows the segments through any means of reading a piece of a file.
@@ -15,14 +15,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, TaskId};
 
-/// What `READ_FILE` returns at most. No record is longer.
+/// The most bytes that the agent's `READ_FILE` returns in one call. No record is longer.
 pub const PIECE: usize = 64 << 10;
 /// The directory, in the sandbox, of every task's [`directory`].
 pub const ROOT: &str = "output";
-pub const OLDEST: &str = "oldest";
-const WHAT: &str = "the task's output";
+pub const OLDEST_SEGMENT_FILE: &str = "oldest";
+const NAME_IN_ERRORS: &str = "the task's output";
 const VERSION: u32 = 1;
-/// Leaves room in a piece for the line before it.
+/// Leaves room in a [`PIECE`] for the record's header line.
 const LONGEST_BODY: usize = PIECE / 2;
 
 /// Relative to the sandbox.
@@ -51,7 +51,7 @@ pub enum Record {
     /// Opens a segment.
     Start,
     Entry(Entry),
-    /// Closes a segment: the next one goes on.
+    /// Closes a segment. The output continues in the next one.
     Next,
 }
 
@@ -83,7 +83,7 @@ fn frame(kind: &str, words: &str, body: &[u8], into: &mut Vec<u8>) {
 
 /// The whole records that `bytes` begins with, and how many bytes they take. Unknown kinds are skipped.
 pub fn decode(bytes: &[u8]) -> Result<(Vec<Record>, usize), Error> {
-    let malformed = || Error::Malformed { what: WHAT, cause: "a record is damaged".to_owned() };
+    let malformed = || Error::Malformed { what: NAME_IN_ERRORS, cause: "a record is damaged".to_owned() };
     let (mut records, mut rest) = (Vec::new(), bytes);
     while let Some(end) = rest.iter().position(|byte| *byte == b'\n') {
         let words: Vec<&str> = str::from_utf8(&rest[..end]).map_err(|_| malformed())?.split(' ').collect();
@@ -94,7 +94,7 @@ pub fn decode(bytes: &[u8]) -> Result<(Vec<Record>, usize), Error> {
         records.extend(match words[..] {
             ["mesolet-output", _, version, ..] => match version.parse().map_err(|_| malformed())? {
                 VERSION => Some(Record::Start),
-                version => return Err(Error::Version { what: WHAT, version }),
+                version => return Err(Error::Version { what: NAME_IN_ERRORS, version }),
             },
             [stream @ ("stdout" | "stderr"), _, container, attempt, time, ..] => Some(Record::Entry(Entry::Output {
                 container: container.to_owned(),
@@ -146,7 +146,7 @@ mod tests {
     #[test]
     fn new_kinds_are_passed_over_but_damage_and_a_new_version_are_errors() {
         assert_eq!(decode(b"later 1 x\n?\nnote 3\n\"a\"\nnext 0\n\n").unwrap().0, [Record::Next]);
-        assert_eq!(decode(b"mesolet-output 0 2\n\n"), Err(Error::Version { what: WHAT, version: 2 }));
+        assert_eq!(decode(b"mesolet-output 0 2\n\n"), Err(Error::Version { what: NAME_IN_ERRORS, version: 2 }));
         for damaged in [&b"note\n"[..], b"note 99999999\n", b"note 1\nab", &[0; PIECE]] {
             assert!(matches!(decode(damaged), Err(Error::Malformed { .. })));
         }

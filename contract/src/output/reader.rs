@@ -1,53 +1,53 @@
-//! Follows a task's output. It says what to read, and the caller reads it.
+//! Follows a task's output without doing I/O: the reader says which file and offset to read, and the caller reads it.
 
-use super::{Entry, OLDEST, Record, decode, directory};
+use super::{Entry, OLDEST_SEGMENT_FILE, Record, decode, directory};
 use crate::{Error, TaskId};
 
-/// It holds no part of a record between reads, so a writer that crashed in the middle of one may write it anew.
+/// Buffers no partial record between reads, because a writer that crashed in the middle of one rewrites it.
 #[derive(Clone, Debug)]
 pub struct Reader {
     directory: String,
     segment: u64,
     offset: u64,
-    step: Step,
+    state: State,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Step {
+enum State {
     Reading,
     CaughtUp,
-    /// The segment is not there: either not yet or no longer.
-    Seeking,
+    /// The segment is missing. [`OLDEST_SEGMENT_FILE`] tells whether it was removed, or is yet to be written.
+    FindingOldest,
     Ended,
 }
 
 impl Reader {
     pub fn new(task: &TaskId) -> Self {
-        Self { directory: directory(task), segment: 0, offset: 0, step: Step::Reading }
+        Self { directory: directory(task), segment: 0, offset: 0, state: State::Reading }
     }
 
     /// The file, relative to the sandbox, and the offset at which to read [`PIECE`](super::PIECE) bytes.
     pub fn wanted(&self) -> (String, u64) {
-        match self.step {
-            Step::Seeking => (format!("{}/{OLDEST}", self.directory), 0),
+        match self.state {
+            State::FindingOldest => (format!("{}/{OLDEST_SEGMENT_FILE}", self.directory), 0),
             _ => (format!("{}/{}", self.directory, self.segment), self.offset),
         }
     }
 
-    /// Takes what was [`wanted`](Self::wanted), or `None` if there is no such file.
+    /// Decodes the bytes read at [`wanted`](Self::wanted). `piece` is `None` if there is no such file.
     pub fn feed(&mut self, piece: Option<&[u8]>) -> Result<Vec<Entry>, Error> {
-        match (self.step, piece) {
-            (Step::Ended, _) => {}
-            (Step::Seeking, piece) => {
+        match (self.state, piece) {
+            (State::Ended, _) => {}
+            (State::FindingOldest, piece) => {
                 let oldest = piece.and_then(|bytes| str::from_utf8(bytes).ok()?.trim().parse().ok());
                 if let Some(oldest) = oldest.filter(|oldest| *oldest > self.segment) {
-                    (self.segment, self.offset, self.step) = (oldest, 0, Step::Reading);
+                    (self.segment, self.offset, self.state) = (oldest, 0, State::Reading);
                     return Ok(vec![Entry::Skipped]);
                 }
-                self.step = Step::CaughtUp;
+                self.state = State::CaughtUp;
             }
             (_, Some(piece)) => return self.read(piece),
-            (_, None) => self.step = Step::Seeking,
+            (_, None) => self.state = State::FindingOldest,
         }
         Ok(Vec::new())
     }
@@ -55,7 +55,7 @@ impl Reader {
     fn read(&mut self, piece: &[u8]) -> Result<Vec<Entry>, Error> {
         let (records, used) = decode(piece)?;
         self.offset += used as u64;
-        self.step = if used == 0 { Step::CaughtUp } else { Step::Reading };
+        self.state = if used == 0 { State::CaughtUp } else { State::Reading };
         let mut entries = Vec::new();
         for record in records {
             match record {
@@ -63,7 +63,7 @@ impl Reader {
                 Record::Next => (self.segment, self.offset) = (self.segment.saturating_add(1), 0),
                 Record::Entry(entry) => {
                     if entry == Entry::End {
-                        self.step = Step::Ended;
+                        self.state = State::Ended;
                     }
                     entries.push(entry);
                 }
@@ -74,10 +74,10 @@ impl Reader {
 
     /// Whether the last read found nothing new.
     pub fn caught_up(&self) -> bool {
-        matches!(self.step, Step::CaughtUp | Step::Ended)
+        matches!(self.state, State::CaughtUp | State::Ended)
     }
 
     pub fn ended(&self) -> bool {
-        self.step == Step::Ended
+        self.state == State::Ended
     }
 }

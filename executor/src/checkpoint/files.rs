@@ -21,7 +21,7 @@ struct Stored<T> {
     content: T,
 }
 
-pub(super) enum Found<T> {
+pub(super) enum ReadResult<T> {
     Intact(T),
     Absent,
     /// Neither copy can be read.
@@ -31,7 +31,7 @@ pub(super) enum Found<T> {
 #[derive(Clone)]
 pub(super) struct Files(pub(super) PathBuf);
 
-impl<T> Found<T> {
+impl<T> ReadResult<T> {
     pub(super) fn intact(self) -> Option<T> {
         if let Self::Intact(content) = self { Some(content) } else { None }
     }
@@ -68,33 +68,33 @@ impl Files {
     }
 
     /// Fails only for a version that this program does not know.
-    pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<Found<T>> {
+    pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<ReadResult<T>> {
         let [main, spare] = self.copies(name);
         Ok(match (read(&main)?, read(&spare)) {
-            (Found::Intact(content), _) => Found::Intact(content),
-            (_, Ok(Found::Intact(content))) => {
+            (ReadResult::Intact(content), _) => ReadResult::Intact(content),
+            (_, Ok(ReadResult::Intact(content))) => {
                 warn!("{} is damaged or missing, so its spare copy is used", main.display());
                 _ = fs::read(spare).and_then(|bytes| atomic_file::write_unsynced(&main, &bytes, 0o600));
-                Found::Intact(content)
+                ReadResult::Intact(content)
             }
-            (Found::Absent, Ok(Found::Absent)) => Found::Absent,
+            (ReadResult::Absent, Ok(ReadResult::Absent)) => ReadResult::Absent,
             _ => {
                 warn!("{} is damaged, and has no good copy", main.display());
-                Found::Damaged
+                ReadResult::Damaged
             }
         })
     }
 }
 
 /// The parser's message could quote a Secret, so it is dropped.
-fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Found<T>> {
-    let Ok(bytes) = ignore_not_found(fs::read(path)) else { return Ok(Found::Damaged) };
-    let Some(bytes) = bytes else { return Ok(Found::Absent) };
+fn read<T: DeserializeOwned>(path: &Path) -> io::Result<ReadResult<T>> {
+    let Ok(bytes) = ignore_not_found(fs::read(path)) else { return Ok(ReadResult::Damaged) };
+    let Some(bytes) = bytes else { return Ok(ReadResult::Absent) };
     let Ok(Stored::<&RawValue> { version, content }) = serde_json::from_slice(&bytes) else {
-        return Ok(Found::Damaged);
+        return Ok(ReadResult::Damaged);
     };
     if version != VERSION {
         return Err(io::Error::other(format!("{} has version {version}, which needs a newer mesolet", path.display())));
     }
-    Ok(serde_json::from_str(content.get()).map_or(Found::Damaged, Found::Intact))
+    Ok(serde_json::from_str(content.get()).map_or(ReadResult::Damaged, ReadResult::Intact))
 }

@@ -23,7 +23,7 @@ use mesolet_runtime::RuntimeKind;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use self::files::{Files, Found};
+use self::files::{Files, ReadResult};
 use crate::machine::AgentResources;
 use crate::tasks::Task;
 
@@ -51,14 +51,14 @@ impl Checkpoint {
         for id in BTreeSet::from_iter(names).into_iter().map(TaskId::new) {
             let (Some(task_file), Some(pod)) = (file_name("tasks", &id), file_name("pods", &id)) else { continue };
             match files.read::<Task>(&task_file)? {
-                Found::Intact(task) if task.pod().is_some() => match read_pod(&files, &pod)? {
+                ReadResult::Intact(task) if task.pod().is_some() => match read_pod(&files, &pod)? {
                     Some(pod) => {
                         recovered.pods.insert(id.clone(), pod);
                         recovered.tasks.insert(id, task);
                     }
                     None => recovered.unrecoverable.push(id),
                 },
-                Found::Damaged => recovered.unrecoverable.push(id),
+                ReadResult::Damaged => recovered.unrecoverable.push(id),
                 ended => {
                     files.remove(&pod)?;
                     recovered.tasks.extend(ended.intact().map(|task| (id, task)));
@@ -112,12 +112,12 @@ impl Checkpoint {
         self.save(Some("node".to_owned()), Some(state))
     }
 
-    /// `None` removes it.
+    /// `None` removes the file.
     pub(crate) fn save_task(&self, id: &TaskId, task: Option<&Task>) -> io::Result<()> {
         self.save(file_name("tasks", id), task)
     }
 
-    /// `None` removes it.
+    /// `None` removes the file.
     pub(crate) fn save_pod(&self, id: &TaskId, pod: Option<&SavedPod>) -> io::Result<()> {
         let store = |SavedPod { envelope, revision, ports, volumes, probed }: SavedPod| {
             let envelope = serde_json::from_slice(&envelope.encode(Secrets::Send).map_err(io::Error::other)?)?;
@@ -143,8 +143,8 @@ impl Checkpoint {
 }
 
 /// `None` for an ID that is not mesolet's, which is not trusted as a file name. Such a task never runs.
-fn file_name(part: &str, id: &TaskId) -> Option<String> {
-    id.as_str().parse::<mesolet_contract::TaskId>().is_ok().then(|| format!("{part}/{id}"))
+fn file_name(folder: &str, id: &TaskId) -> Option<String> {
+    id.as_str().parse::<mesolet_contract::TaskId>().is_ok().then(|| format!("{folder}/{id}"))
 }
 
 fn read_pod(files: &Files, name: &str) -> io::Result<Option<SavedPod>> {

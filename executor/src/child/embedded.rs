@@ -26,7 +26,7 @@ use crate::checkpoint::Checkpoint;
 use crate::cluster::ClusterInputs;
 use crate::mounts;
 
-const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+const START_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 
 const POLICY: NodePolicy = NodePolicy {
     scheduled_source: Some(Source::Mesos),
@@ -38,7 +38,7 @@ const POLICY: NodePolicy = NodePolicy {
     sync_checkpoints: false,
     // An earlier executor may have run a pod with the same UID.
     trust_logs_without_containers: false,
-    // The scheduler writes the agent's disk and addresses.
+    // The scheduler writes the Node's disk capacity and addresses, which it learns from Mesos.
     report_disk_and_addresses: false,
 };
 
@@ -71,7 +71,7 @@ pub(super) struct KubeletInputs {
     /// Pods may already be running, so a failed start is retried instead of failing their tasks.
     pub(super) recovering: bool,
     pub(super) cluster: Option<ClusterInputs>,
-    /// How long to wait before starting.
+    /// How long to wait before starting, so that one more crash would not complete a crash loop.
     pub(super) delay: Duration,
 }
 
@@ -102,10 +102,10 @@ impl EmbeddedKubelet {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(start(inputs))))
     }
 
-    /// Starts no kubelet: it removes any pods on the `occupied` node, and then reports `fatal_error`.
-    pub(super) fn fail(fatal_error: String, occupied: Option<(LocalNode, RuntimeOptions)>) -> Self {
+    /// Starts no kubelet: it removes the pods of `node_with_pods`, and then reports `fatal_error`.
+    pub(super) fn fail(fatal_error: String, node_with_pods: Option<(LocalNode, RuntimeOptions)>) -> Self {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(async move {
-            if let Some((node, runtime)) = occupied
+            if let Some((node, runtime)) = node_with_pods
                 && let Err(error) = sweep(&node, mesolet_runtime::connect(&runtime)).await
             {
                 error!("{error}");
@@ -156,7 +156,7 @@ impl EmbeddedKubelet {
         matches!(self, Self::Running(_))
     }
 
-    /// A notice that is already waiting.
+    /// The next notice, without waiting for one.
     pub(super) fn try_notice(&mut self) -> Option<KubeletNotice> {
         let Self::Running(running) = self else { return None };
         loop {
@@ -184,7 +184,7 @@ async fn start(mut inputs: KubeletInputs) -> Result<Running, StartError> {
         warn!("the kubelet starts in {} s, since one more crash now would end every pod", inputs.delay.as_secs());
         tokio::time::sleep(inputs.delay).await;
     }
-    let mut backoff = RETRY;
+    let mut backoff = START_BACKOFF;
     loop {
         match try_start(&mut inputs).await {
             Err(error) if inputs.recovering => warn!("the pods are left as they are until this passes: {error}"),

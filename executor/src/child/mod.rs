@@ -31,14 +31,15 @@ use unrecoverable::UnrecoverableTasks;
 use crate::agent::{Agent, AgentEvent};
 use crate::checkpoint::{Checkpoint, NodeInfo, NodeState};
 use crate::cluster::{ClusterClient, ClusterEvent};
+use crate::descriptors::take_descriptor;
 use crate::environment::Environment;
 use crate::handover::{self, ChildExit, Handover, message};
 use crate::output::Outputs;
 use crate::tasks::{Action, Event, Now, ShutdownCause, TaskPhase, TaskTable};
-use crate::upgrade::{ChildStatus, Decision, Upgrades};
+use crate::upgrade::{ChildStatus, UpgradeDecision, Upgrades};
 use crate::{Error, machine, warden};
 
-/// A deadline may be `Duration::MAX`, which a timer cannot hold.
+/// Caps each sleep, because a deadline may be `Duration::MAX`, which would overflow a timer.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 struct Child {
@@ -49,8 +50,7 @@ struct Child {
     pods: TaskPods,
     kubelet_settings: CurrentSettings,
     checkpoint: Checkpoint,
-    /// The node's state as last written to the checkpoint.
-    saved: NodeState,
+    saved_node_state: NodeState,
     outputs: Outputs,
     kubelet: EmbeddedKubelet,
     upgrades: Upgrades,
@@ -61,7 +61,7 @@ struct Child {
     node_info: Option<NodeInfo>,
     name_override: Option<String>,
     agent_ip: Option<IpAddr>,
-    /// Both are `None` with no API server.
+    /// This and `cluster` are `None` with no API server.
     bind_timeout: Option<Duration>,
     cluster: Option<ClusterClient>,
     machine: watch::Sender<MachineInfo>,
@@ -78,14 +78,14 @@ struct Child {
 pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover: &Handover) -> ChildExit {
     // A panic in one async task would leave a pod unmanaged, so the whole process exits, and the next child recovers
     // the pods.
-    let report = std::panic::take_hook();
+    let default_hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+        default_hook(panic);
         std::process::exit(101);
     }));
     let serve = || {
         let sweep_status = options.sweep.then(|| sweep_node(options, &environment, handover));
-        let socket = std::os::unix::net::UnixStream::from(handover::take_descriptor(handover.socket)?);
+        let socket = std::os::unix::net::UnixStream::from(take_descriptor(handover.socket)?);
         socket.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let exit = runtime.block_on(async {
@@ -155,8 +155,8 @@ impl Child {
             }
             self.sync_node_state();
             match self.poll_upgrade() {
-                Some(Decision::Exit(_)) => return ChildExit::Upgrade,
-                Some(Decision::TrialPassed) => _ = supervisor.write_u8(message::TRIAL_PASSED).await,
+                Some(UpgradeDecision::Exit(_)) => return ChildExit::Upgrade,
+                Some(UpgradeDecision::TrialPassed) => _ = supervisor.write_u8(message::TRIAL_PASSED).await,
                 None => {}
             }
             let deadlines = self.table.deadline().into_iter().chain(self.upgrades.state.deadline());
@@ -171,8 +171,9 @@ impl Child {
                 () = tokio::time::sleep(wait) => self.events.push_back(Event::Tick),
                 _ = heartbeat.tick() => {
                     _ = supervisor.write_u8(message::HEARTBEAT).await;
-                    // If this loop hangs, the pod being handled is recorded one heartbeat before the supervisor's kill.
-                    crash::reset_watchdog(heartbeat.period() * (handover::MISSED_HEARTBEATS - 1));
+                    // If this loop hangs, the watchdog records the pod being handled, one heartbeat before the
+                    // supervisor kills the child.
+                    crash::reset_watchdog(heartbeat.period() * (handover::MAX_MISSED_HEARTBEATS - 1));
                 }
                 received = supervisor.read_u8() => match received {
                     Ok(message::WARDEN_READY) => self.warden_ready = true,
@@ -202,7 +203,7 @@ impl Child {
             Action::CloseOutput(id) => {
                 self.events.extend((!self.outputs.close(&id)).then_some(Event::OutputClosed(id)))
             }
-            Action::Release(id) => self.pods.release(&id),
+            Action::ForgetPod(id) => self.pods.forget(&id),
             Action::CleanUpNode => self.kubelet.clean_up(),
             Action::BeginShutdown(cause) => {
                 info!("exiting, because {cause}");
@@ -214,7 +215,7 @@ impl Child {
         None
     }
 
-    fn poll_upgrade(&mut self) -> Option<Decision> {
+    fn poll_upgrade(&mut self) -> Option<UpgradeDecision> {
         let unsynced = self.cluster.is_some() && !self.pods.has_synced;
         let not_ready_reason = (!self.kubelet.is_running())
             .then_some("the kubelet has not started")
@@ -223,25 +224,25 @@ impl Child {
             .or(unsynced.then_some("the node has not yet listed its pods from the API server"));
         let settings = self.kubelet_settings.applied();
         let status = ChildStatus { not_ready_reason, is_settled: self.table.is_settled(), settings };
-        if let Some(answer) = self.upgrades.poll_answer(now().since_boot, status) {
-            self.agent.send_framework_message(ExecutorResponse::UpgradeStatus(answer).encode());
+        if let Some(response) = self.upgrades.poll_response(now().since_boot, status) {
+            self.agent.send_framework_message(ExecutorResponse::UpgradeStatus(response).encode());
         }
         self.upgrades.poll_decision(now().since_boot, status, &self.checkpoint)
     }
 
-    /// Whether a new child on trial must exit instead of executing `actions`. They may stop pods for a failure that is
-    /// the new program's, so the supervisor rolls back instead.
+    /// Whether a child on trial must exit, and be rolled back, instead of executing `actions`. They would stop pods
+    /// for a failure that the new program may have caused.
     fn fails_trial(&self, actions: &[Action]) -> bool {
-        let gives_up = actions.contains(&Action::BeginShutdown(ShutdownCause::Disconnected));
-        if self.upgrades.state.on_trial() && gives_up {
+        let lost_agent = actions.contains(&Action::BeginShutdown(ShutdownCause::Disconnected));
+        if self.upgrades.state.on_trial() && lost_agent {
             error!("the new child cannot reach the agent");
         }
-        self.upgrades.state.on_trial() && (self.failed || gives_up)
+        self.upgrades.state.on_trial() && (self.failed || lost_agent)
     }
 
-    fn machine_summary(&self) -> Option<NodeResources> {
+    fn node_resources(&self) -> Option<NodeResources> {
         let tasks = self.table.tasks().values().filter_map(|task| Some(task.pod()?.resources));
-        Some(self.node_info.as_ref()?.resources.machine(tasks))
+        Some(self.node_info.as_ref()?.resources.node_resources(tasks))
     }
 
     /// Checkpoints the node's state, gives the machine's allocation to the kubelet, and opens the start gate. It must
@@ -249,11 +250,11 @@ impl Child {
     fn sync_node_state(&mut self) {
         let (node_info, settings) = (self.node_info.clone(), self.kubelet_settings.applied().cloned());
         let state = NodeState { node_info, settings, disconnected_since: self.table.disconnected_since() };
-        if state != self.saved {
+        if state != self.saved_node_state {
             _ = self.checkpoint.save_node(&state).inspect_err(|error| warn!("{error}"));
-            self.saved = state;
+            self.saved_node_state = state;
         }
-        let machine = self.machine_summary().map(machine::for_kubelet);
+        let machine = self.node_resources().map(machine::for_kubelet);
         let (Some(machine), Some(node_info)) = (machine, &self.node_info) else { return };
         self.machine.send_if_modified(|known| std::mem::replace(known, machine) != machine);
         // With an API server the kubelet reads some settings only as it starts, so it waits for the first task's.
@@ -275,7 +276,7 @@ impl Child {
 
     fn handle_agent_event(&mut self, event: AgentEvent) {
         match event {
-            // The table does not know this task, and would send TASK_KILLED while its pod may still run.
+            // The table does not know an unrecoverable task, and would send TASK_KILLED while its pod may still run.
             AgentEvent::ForTable(Event::Kill(id, _)) if self.unrecoverable.0.contains_key(&id) => {}
             AgentEvent::ForTable(event) => self.events.push_back(event),
             AgentEvent::Subscribed(node_info, capabilities) => {
@@ -296,10 +297,10 @@ impl Child {
                     && let Ok(response) = CertificateResponse::decode(&data)
                 {
                     cluster.handle_response(response);
-                } else if let Some(answer) = self.handle_request(&data) {
+                } else if let Some(response) = self.handle_request(&data) {
                     // The scheduler does not repeat a request once it is answered, so its effect is saved first.
                     self.sync_node_state();
-                    self.agent.send_framework_message(answer.encode());
+                    self.agent.send_framework_message(response.encode());
                 }
             }
         }
@@ -307,8 +308,8 @@ impl Child {
 
     fn handle_launch(&mut self, task: TaskInfo) -> Event {
         if self.sweep_status.is_some() {
-            let outcome = self.sweep_status.clone().filter(|_| sweep::is_task(&task.task_id));
-            return Event::Swept(task.task_id, outcome);
+            let status = self.sweep_status.clone().filter(|_| sweep::is_task(&task.task_id));
+            return Event::LaunchAfterSweep(task.task_id, status);
         }
         let id = task.task_id.as_str().parse::<mesolet_contract::TaskId>().ok();
         let uid = id.as_ref().map(|id| id.uid());
@@ -324,8 +325,8 @@ impl Child {
         }
     }
 
-    /// `None` is no response now. [`Self::poll_upgrade`] answers an upgrade request later, and the scheduler repeats an
-    /// update for a task that has not started.
+    /// Returns `None` if there is no response yet: [`Self::poll_upgrade`] responds to an upgrade request later, and the
+    /// scheduler repeats an update for a task that has not started.
     fn handle_request(&mut self, data: &[u8]) -> Option<ExecutorResponse> {
         Some(match Request::decode(data) {
             Err(error) => {
@@ -393,7 +394,7 @@ impl Child {
         // A task with no redactor has ended, and the table then reads only the report's stage.
         let mut update =
             StatusUpdate::of_pod(&report.pod, &report.status, self.pods.redactor(id).unwrap_or(&Default::default()));
-        update.summary.iter_mut().for_each(|summary| summary.machine = self.machine_summary());
+        update.summary.iter_mut().for_each(|summary| summary.machine = self.node_resources());
         self.events.push_back(Event::Report(report.uid.clone(), report.stage, update));
     }
 }

@@ -24,16 +24,16 @@ impl CurrentSettings {
     }
 
     /// Ignores all but a newer generation. An unknown name may come from a newer scheduler, so it only warns.
-    pub(super) fn apply(&mut self, offered: &EncodedKubeletConfig) -> Result<(), InvalidSetting> {
-        if self.applied.as_ref().is_some_and(|applied| applied.generation >= offered.generation) {
+    pub(super) fn apply(&mut self, received: &EncodedKubeletConfig) -> Result<(), InvalidSetting> {
+        if self.applied.as_ref().is_some_and(|applied| applied.generation >= received.generation) {
             return Ok(());
         }
-        let (config, unknown) = offered.decode()?;
+        let (config, unknown) = received.decode()?;
         for name in unknown {
             warn!("this executor has no kubelet setting {name:?}, and goes on without it");
         }
         self.decoded.send_replace(Arc::new(config));
-        self.applied = Some(offered.clone());
+        self.applied = Some(received.clone());
         Ok(())
     }
 }
@@ -44,15 +44,15 @@ mod tests {
 
     #[test]
     fn the_newest_valid_generation_wins_and_an_unknown_name_does_not_spoil_it() {
-        let offer = |generation, pods: &str| {
+        let sent = |generation, pods: &str| {
             let flags = [("max-pods", pods), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into()));
             EncodedKubeletConfig { generation, flags: flags.into() }
         };
         let mut kubelet_settings = CurrentSettings::default();
-        kubelet_settings.apply(&offer(2, "22")).unwrap();
-        kubelet_settings.apply(&offer(1, "11")).unwrap();
-        assert!(kubelet_settings.apply(&offer(3, "many")).unwrap_err().to_string().contains("'many' for '--max-pods"));
-        assert_eq!(kubelet_settings.applied(), Some(&offer(2, "22")));
+        kubelet_settings.apply(&sent(2, "22")).unwrap();
+        kubelet_settings.apply(&sent(1, "11")).unwrap();
+        assert!(kubelet_settings.apply(&sent(3, "many")).unwrap_err().to_string().contains("'many' for '--max-pods"));
+        assert_eq!(kubelet_settings.applied(), Some(&sent(2, "22")));
         assert_eq!(kubelet_settings.subscribe().borrow().max_pods, 22);
     }
 }

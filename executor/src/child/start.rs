@@ -17,8 +17,9 @@ use super::unrecoverable::UnrecoverableTasks;
 use super::{Child, now};
 use crate::agent::Agent;
 use crate::checkpoint::{Checkpoint, Recovered};
+use crate::descriptors::descriptor_path;
 use crate::environment::Environment;
-use crate::handover::{CRASH_LOOP, CRASH_WINDOW, Handover, UpgradeAttempt, descriptor_path};
+use crate::handover::{CRASH_LOOP_THRESHOLD, CRASH_WINDOW, Handover, UpgradeAttempt};
 use crate::output::Outputs;
 use crate::tasks::{Event, TaskPhase, TaskTable, Timeouts};
 use crate::upgrade::Upgrades;
@@ -41,22 +42,22 @@ impl Child {
             *socket = descriptor_path(directory).join(socket.file_name().unwrap_or_default());
         }
         let mut fatal_error = handover.fatal_error.clone();
-        let mut give_up = |cause: String| _ = fatal_error.get_or_insert(cause);
+        let mut set_fatal_error = |cause: String| _ = fatal_error.get_or_insert(cause);
         let node = (handover.lock.is_some() && sweep_status.is_none()).then(|| open_node(options, &environment));
-        let node = node.and_then(|node| node.map_err(|error| give_up(error.to_string())).ok());
+        let node = node.and_then(|node| node.map_err(|error| set_fatal_error(error.to_string())).ok());
         let crashes = node.as_ref().map(|node| Crashes::open(node.root_dir())).unwrap_or_default();
         let opened = node.as_ref().map(|node| Checkpoint::open(node.root_dir())).transpose();
         // With no checkpoint the tasks are unknown, so the executor exits, and Mesos ends them.
         let (checkpoint, recovered) = opened.map_err(Error::Checkpoint)?.unwrap_or_default();
         let Recovered { node: state, tasks, pods, unrecoverable } = recovered;
-        // Other programs get this path, so `/proc/self` will not do. The real path may be missing in the runtime's
-        // mount namespace.
+        // The sandbox's path may be missing in the runtime's mount namespace, so its descriptor is the fallback. That
+        // is named by process ID, and not `/proc/self`, because other programs get the path.
         let sandbox = Some(environment.sandbox.clone()).filter(|path| path.is_dir());
         let sandbox = sandbox.unwrap_or_else(|| format!("/proc/{}/fd/{}", std::process::id(), handover.sandbox).into());
         let (machine, start_gate) = (watch::Sender::new(MachineInfo::default()), watch::Sender::new(None));
-        let joined = node.as_ref().map(|node| cluster::open(options, node.root_dir(), sandbox, start_gate.subscribe()));
-        let joined = joined.transpose().map_err(|error| give_up(format!("cannot make the node's key: {error}"))).ok();
-        let (cluster, cluster_inputs) = joined.flatten().flatten().unzip();
+        let cluster = node.as_ref().map(|it| cluster::open(options, it.root_dir(), sandbox, start_gate.subscribe()));
+        let cluster = cluster.transpose().map_err(|it| set_fatal_error(format!("cannot make the node's key: {it}")));
+        let (cluster, cluster_inputs) = cluster.ok().flatten().flatten().unzip();
         if !tasks.is_empty() {
             info!("recovering {} tasks", tasks.len());
         }
@@ -64,24 +65,24 @@ impl Child {
         let mut kubelet_settings = CurrentSettings::default();
         let saved = state.settings.as_ref();
         let settings = upgrade_settings(handover, &options.node.root_dir, saved).or_else(|| saved.cloned());
-        let refusal = settings.and_then(|it| kubelet_settings.apply(&it).err()).map(|error| error.to_string());
+        let settings_error = settings.and_then(|it| kubelet_settings.apply(&it).err()).map(|error| error.to_string());
         // Any of these problems fails a trial, because the previous program can still read the checkpoint and run the
         // pods.
         let unreadable = unrecoverable.first().map(|id| format!("it cannot read the checkpoint of {id}"));
         if handover.upgrade.as_ref().is_some_and(UpgradeAttempt::is_trial)
-            && let Some(cause) = fatal_error.clone().or(refusal.clone()).or(unreadable)
+            && let Some(cause) = fatal_error.clone().or(settings_error.clone()).or(unreadable)
         {
             return Err(Error::Trial(cause));
         }
-        refusal.iter().for_each(|refusal| warn!("{refusal}"));
+        settings_error.iter().for_each(|error| warn!("{error}"));
         let unrecoverable = unrecoverable.into_iter().filter_map(|id| {
             let uid = id.as_str().parse::<mesolet_contract::TaskId>().ok()?.uid().clone();
             let directory = node.as_ref()?.pod_dir(&uid);
             Some((id, (uid, directory)))
         });
         let unrecoverable = UnrecoverableTasks(unrecoverable.collect());
-        let links = node.as_ref().map(|node| LocalNode::provided_volumes(node.root_dir()));
-        let volumes = Volumes { sandbox: environment.sandbox.clone(), links };
+        let link_dir = node.as_ref().map(|node| LocalNode::provided_volumes(node.root_dir()));
+        let volumes = Volumes { sandbox: environment.sandbox.clone(), link_dir };
         let recovering = !pods.is_empty() || !unrecoverable.0.is_empty();
         let is_started = |id: &TaskId| tasks.get(id).is_some_and(|task| matches!(task.phase, TaskPhase::Started(..)));
         let (container, restarted) = (environment.container.clone(), state.node_info.is_some());
@@ -97,8 +98,8 @@ impl Child {
                     (kubelet_settings.subscribe(), machine.subscribe(), start_gate.subscribe());
                 // A supervisor of 0.1.0 ends all pods at six crashes in a minute, even if one pod caused them. Under
                 // it, the kubelet starts only when one more crash would not be the sixth.
-                let until_safe = crashes.time_until_fewer_than(CRASH_LOOP - 1, CRASH_WINDOW);
-                let delay = if handover.discounts_pod_crashes { Duration::ZERO } else { until_safe };
+                let crash_loop_delay = crashes.time_until_fewer_than(CRASH_LOOP_THRESHOLD - 1, CRASH_WINDOW);
+                let delay = if handover.supports_crash_attribution { Duration::ZERO } else { crash_loop_delay };
                 let cluster = cluster_inputs;
                 let inputs = KubeletInputs { node, runtime, settings, machine, start_gate, recovering, cluster, delay };
                 EmbeddedKubelet::start(inputs)
@@ -108,7 +109,7 @@ impl Child {
             }
         };
         let idle = if options.sweep { WAIT_FOR_SWEEP_TASK } else { options.suicide_timeout };
-        let disconnect = environment.recovery_timeout.map(|own| options.disconnect_timeout.unwrap_or(own));
+        let disconnect = environment.recovery_timeout.map(|default| options.disconnect_timeout.unwrap_or(default));
         let (idle, shutdown) = ((!idle.is_zero()).then_some(idle), environment.shutdown_grace);
         let timeouts = Timeouts { disconnect: disconnect.unwrap_or_default(), idle, shutdown };
         let table = TaskTable::new(timeouts, uuid::Uuid::new_v4().as_u128(), now(), state.disconnected_since, tasks);
@@ -126,7 +127,7 @@ impl Child {
             sweep_status,
             cleaned_up: true,
             node_info: state.node_info.clone(),
-            saved: state,
+            saved_node_state: state,
             table,
             events: [Event::Tick].into(),
             pods,

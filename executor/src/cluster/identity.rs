@@ -22,16 +22,16 @@ use super::ClusterEvent;
 use crate::checkpoint::{Checkpoint, SavedIdentity};
 
 /// Between repeats of a request that is unanswered or refused.
-const RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
-/// The wall clock may be set, or the machine may sleep, so a long wait is checked against it this often.
-const CLOCK_CHECK: Duration = Duration::from_secs(60);
+const REQUEST_BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
+/// The wall clock may be set, or the machine may sleep, so a long wait rereads the clock this often.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 const PURPOSES: [CertificatePurpose; 2] = [CertificatePurpose::Client, CertificatePurpose::Serving];
 
 pub(super) struct Identity {
     root: PathBuf,
     sandbox: PathBuf,
     api_server: String,
-    shares_kubeconfig: bool,
+    proxy_uses_kubeconfig: bool,
     key: KeyPair,
     saved: SavedIdentity,
     pub(super) connection: Connection,
@@ -42,7 +42,7 @@ pub(super) struct Identity {
 impl Identity {
     /// Loads the key, or generates one. Until the node has a certificate, the kubelet's port serves a self-signed one,
     /// so that the scheduler can check that this node holds the key.
-    pub(super) fn open(root: &Path, sandbox: &Path, api_server: &str, shares_kubeconfig: bool) -> io::Result<Self> {
+    pub(super) fn open(root: &Path, sandbox: &Path, api_server: &str, proxy_uses_kubeconfig: bool) -> io::Result<Self> {
         // An unreadable key is replaced, which costs only another certificate request.
         let found = Checkpoint::identity(root).and_then(|saved| Some((KeyPair::from_pem(&saved.key).ok()?, saved)));
         let (key, saved) = match found {
@@ -54,14 +54,14 @@ impl Identity {
                 (key, saved)
             }
         };
-        let own = CertificateParams::default().self_signed(&key).map_err(io::Error::other)?;
+        let self_signed = CertificateParams::default().self_signed(&key).map_err(io::Error::other)?;
         Ok(Self {
             root: root.to_owned(),
             api_server: api_server.to_owned(),
             sandbox: sandbox.to_owned(),
-            shares_kubeconfig,
+            proxy_uses_kubeconfig,
             connection: Connection::default(),
-            tls: watch::Sender::new(ServerTls::new(own.pem().as_bytes(), saved.key.as_bytes(), None)?),
+            tls: watch::Sender::new(ServerTls::new(self_signed.pem().as_bytes(), saved.key.as_bytes(), None)?),
             proxy_kubeconfig: watch::Sender::new(None),
             key,
             saved,
@@ -87,7 +87,7 @@ impl Identity {
         loop {
             while let Some(left) = Duration::from_secs(self.saved.renew_at).checked_sub(since_epoch()) {
                 // Late responses are discarded: a repeated request may be granted twice.
-                _ = timeout(left.min(CLOCK_CHECK), async { while responses.recv().await.is_some() {} }).await;
+                _ = timeout(left.min(CLOCK_CHECK_INTERVAL), async { while responses.recv().await.is_some() {} }).await;
                 if responses.is_closed() {
                     return;
                 }
@@ -98,23 +98,27 @@ impl Identity {
         }
     }
 
+    /// Repeats the request until it is granted. Returns `None` if a channel closes.
     async fn request_certificates(
         &mut self,
         names: &NodeNames,
         responses: &mut mpsc::Receiver<CertificateResponse>,
         events: &mpsc::Sender<ClusterEvent>,
     ) -> Option<()> {
-        let (mut backoff, mut last_problem, mut answer) = (RETRY, String::new(), None);
+        let (mut backoff, mut last_problem, mut nonce) = (REQUEST_BACKOFF, String::new(), None);
         'asking: loop {
             let due = Instant::now() + backoff.next_jittered();
             let mut problem = match self.publish_key().and_then(|()| self.requests(names).map_err(io::Error::other)) {
-                Ok(it) => events.send(ClusterEvent::Send(it.encode_with(answer.clone()))).await.map(|()| None).ok()?,
+                Ok(requests) => {
+                    events.send(ClusterEvent::Send(requests.encode_with_challenge(nonce.clone()))).await.ok()?;
+                    None
+                }
                 Err(error) => Some(format!("cannot make a certificate request: {error}")),
             };
             while let Ok(response) = timeout_at(due, responses.recv()).await {
                 problem = Some(match response? {
-                    CertificateResponse::Refused { challenge, .. } if challenge.is_some() && challenge != answer => {
-                        answer = challenge;
+                    CertificateResponse::Refused { challenge, .. } if challenge.is_some() && challenge != nonce => {
+                        nonce = challenge;
                         backoff.reset();
                         continue 'asking;
                     }
@@ -163,7 +167,7 @@ impl Identity {
         Ok(())
     }
 
-    /// Puts the certificates to use, and returns when all are valid: from and until, in seconds since the epoch.
+    /// Starts using the certificates. Returns the period in which all of them are valid, in seconds since the epoch.
     async fn install(&self, grant: &IssuedCertificates) -> io::Result<(u64, u64)> {
         let certificate = |purpose| {
             grant.certificates.get(&purpose).ok_or_else(|| io::Error::other(format!("there is none for {purpose:?}")))
@@ -173,13 +177,13 @@ impl Identity {
             let (start, end) = validity(certificate(purpose)?, &self.key)?;
             (from, until) = (from.max(start), until.min(end));
         }
-        let clients = Some(grant.client_authorities.as_bytes()).filter(|pem| !pem.is_empty());
+        let client_authorities = Some(grant.client_authorities.as_bytes()).filter(|pem| !pem.is_empty());
         let serving = certificate(CertificatePurpose::Serving)?;
-        let tls = ServerTls::new(serving.as_bytes(), self.saved.key.as_bytes(), clients)?;
-        let own = self.write_kubeconfig(grant, certificate(CertificatePurpose::Client)?)?;
-        let config = kubeconfig::load(&own).await.map_err(io::Error::other)?;
-        if self.shares_kubeconfig {
-            self.proxy_kubeconfig.send_replace(Some(own));
+        let tls = ServerTls::new(serving.as_bytes(), self.saved.key.as_bytes(), client_authorities)?;
+        let kubeconfig_path = self.write_kubeconfig(grant, certificate(CertificatePurpose::Client)?)?;
+        let config = kubeconfig::load(&kubeconfig_path).await.map_err(io::Error::other)?;
+        if self.proxy_uses_kubeconfig {
+            self.proxy_kubeconfig.send_replace(Some(kubeconfig_path));
         }
         self.tls.send_replace(tls);
         self.connection.replace(config).map_err(io::Error::other)?;
@@ -259,17 +263,17 @@ mod tests {
         let names = NodeNames { node: "a".into(), hostname: "a".into(), ip: None };
         let ((responses, received), (events, mut sent)) = (mpsc::channel(1), mpsc::channel(1));
         tokio::spawn(identity.keep_renewed(names, received, events));
-        let mut next_answer = async || {
+        let mut next_challenge = async || {
             let Some(ClusterEvent::Send(request)) = sent.recv().await else { panic!("it sent no request") };
             CertificateRequests::decode_with_challenge(&request).unwrap().1
         };
-        assert_eq!(next_answer().await, None);
+        assert_eq!(next_challenge().await, None);
         responses
             .send(CertificateResponse::Refused { cause: String::new(), challenge: Some("0a".into()) })
             .await
             .unwrap();
         // A request may have been repeated meanwhile.
-        assert_eq!([next_answer().await, next_answer().await].last().unwrap().as_deref(), Some("0a"));
+        assert_eq!([next_challenge().await, next_challenge().await].last().unwrap().as_deref(), Some("0a"));
     }
 
     #[test]

@@ -27,8 +27,8 @@ use tracing::warn;
 
 const LIMITS: SegmentLimits = SegmentLimits { segment_bytes: 4 << 20, segments: 64 };
 /// Beyond either limit, the output of the task that ended first is removed.
-const KEPT_BYTES: u64 = 1 << 30;
-const KEPT_TASKS: usize = 1000;
+const MAX_KEPT_BYTES: u64 = 1 << 30;
+const MAX_KEPT_TASKS: usize = 1000;
 const QUEUED_EVENTS: usize = 1024;
 const PULL_PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -57,8 +57,8 @@ impl Outputs {
     }
 
     pub(crate) fn open(&mut self, id: &TaskId) {
-        let ((logs, listed), (events, queued)) = (watch::channel(Vec::new()), mpsc::channel(QUEUED_EVENTS));
-        let relay = relay::relay(self.root.join(id.as_str()), LIMITS, listed, queued);
+        let ((logs, log_rx), (events, event_rx)) = (watch::channel(Vec::new()), mpsc::channel(QUEUED_EVENTS));
+        let relay = relay::relay(self.root.join(id.as_str()), LIMITS, log_rx, event_rx);
         let task = id.as_str().parse::<mesolet_contract::TaskId>().ok();
         let relay = crash::scope(task.as_ref().map_or("", |task| task.uid().as_str()), relay);
         let relay = AbortOnDropHandle::new(tokio::spawn(relay));
@@ -83,7 +83,7 @@ impl Outputs {
     pub(crate) fn write_notice(&mut self, id: &TaskId, notice: &KubeletNotice, redactor: &Redactor) {
         let Some(input) = self.open.get_mut(id) else { return };
         let container_name = |field_path: &str| Some(field_path.split_once('{')?.1.strip_suffix('}')?.to_owned());
-        let pulled_lately = input.last_pull.is_some_and(|last| last.elapsed() < PULL_PROGRESS_INTERVAL);
+        let is_rate_limited = input.last_pull.is_some_and(|last| last.elapsed() < PULL_PROGRESS_INTERVAL);
         let entry = match notice {
             KubeletNotice::Event(event) => Entry::Event {
                 container: event.field_path.as_deref().and_then(container_name),
@@ -91,17 +91,17 @@ impl Outputs {
                 reason: event.reason.to_owned(),
                 message: redactor.redact(&event.message),
             },
-            KubeletNotice::Pull { progress, .. } if progress.done < progress.total && pulled_lately => return,
+            KubeletNotice::Pull { progress, .. } if progress.done < progress.total && is_rate_limited => return,
             KubeletNotice::Pull { image, progress, .. } => {
                 input.last_pull = Some(Instant::now());
                 Entry::Pull { image: image.clone(), done: progress.done, total: progress.total }
             }
         };
-        // The queue is as long as the kubelet's own, so it fills only where notices are being lost anyway.
+        // The queue is as long as the kubelet's own, so it is full only when notices are being lost anyway.
         _ = input.events.try_send(entry);
     }
 
-    /// Whether [`Self::next_closed`] will name the task. If not, it has no output to wait for.
+    /// Returns true if [`Self::next_closed`] will return the task, and false if the task has no output to wait for.
     pub(crate) fn close(&mut self, id: &TaskId) -> bool {
         self.open.remove(id).is_some()
     }
@@ -111,16 +111,17 @@ impl Outputs {
         while let Some(id) = self.relays.next().await {
             // A relay that ends while its output is open has failed, and no task waits for it.
             if self.open.remove(&id).is_none() {
-                self.retire(self.root.join(id.as_str()));
+                self.finish_and_prune(self.root.join(id.as_str()));
                 return id;
             }
         }
         std::future::pending().await
     }
 
-    fn retire(&mut self, directory: PathBuf) {
+    fn finish_and_prune(&mut self, directory: PathBuf) {
         self.finished.push_back((directory.clone(), size(&directory)));
-        while self.finished.len() > KEPT_TASKS || self.finished.iter().map(|(_, bytes)| bytes).sum::<u64>() > KEPT_BYTES
+        while self.finished.len() > MAX_KEPT_TASKS
+            || self.finished.iter().map(|(_, bytes)| bytes).sum::<u64>() > MAX_KEPT_BYTES
         {
             _ = self.finished.pop_front().map(|(oldest, _)| mesolet_daemon::tree::remove(&oldest));
         }

@@ -17,7 +17,7 @@ use super::segments::{SegmentLimits, Segments};
 
 const RECORDS_PER_WRITE: usize = 64;
 
-/// One run of one container.
+/// One run of a container: its name and attempt.
 type Run = (String, u32);
 
 struct Follower {
@@ -25,37 +25,38 @@ struct Follower {
     drained: bool,
 }
 
-/// How far an earlier child copied each run's stdout and stderr (`true`): the last timestamp, and the bytes with it.
+/// How far an earlier child copied each stream. The key is the run, and whether the stream is stderr. The value is the
+/// last timestamp, and how many bytes with that timestamp were copied.
 #[derive(Default)]
-struct Copied(BTreeMap<(Run, bool), (i64, usize)>);
+struct CopyPositions(BTreeMap<(Run, bool), (i64, usize)>);
 
 /// Ends, with the output complete, once both senders are dropped.
 pub(super) async fn relay(
     directory: PathBuf,
     limits: SegmentLimits,
-    mut listed: watch::Receiver<Vec<ContainerLog>>,
+    mut container_logs: watch::Receiver<Vec<ContainerLog>>,
     mut events: mpsc::Receiver<Entry>,
 ) -> io::Result<()> {
     let open = move || {
-        let (mut copied, mut complete) = (Copied::default(), false);
+        let (mut copied, mut complete) = (CopyPositions::default(), false);
         let segments = Segments::open(directory, limits, |entry| {
             complete |= entry == Entry::End;
             copied.record(entry);
         });
         segments.map(|segments| (segments, copied, complete))
     };
-    // After a restart it reads all the output that is kept.
+    // On a blocking thread, because after a restart `open` reads all of the task's existing output.
     let (mut segments, mut copied, complete) = crash::spawn_blocking(open).await??;
     if complete {
         return Ok(());
     }
     let (mut followers, mut streams, mut closing) = (BTreeMap::new(), SelectAll::new(), false);
     loop {
-        update_followers(&listed.borrow_and_update(), closing, &mut followers, &mut streams);
+        update_followers(&container_logs.borrow_and_update(), closing, &mut followers, &mut streams);
         tokio::select! {
             biased;
             Some(event) = events.recv() => segments.append([event]),
-            changed = listed.changed(), if !closing => closing = changed.is_err(),
+            changed = container_logs.changed(), if !closing => closing = changed.is_err(),
             Some((run, records)) = streams.next() => match records {
                 Some(records) => segments.append(records.into_iter().filter_map(|record| copied.not_yet_copied(&run, record))),
                 None => _ = followers.entry(run).and_modify(|follower| follower.drained = true),
@@ -73,21 +74,21 @@ pub(super) async fn relay(
 /// `None` is the end of the run's log.
 type Batches = BoxStream<'static, (Run, Option<Vec<io::Result<logs::Record>>>)>;
 
-/// A log waits for the finished ones before it, so that an init container's output comes before what follows it.
+/// A log is followed only once the ended logs before it are drained, so that init containers' output comes first.
 fn update_followers(
-    listed: &[ContainerLog],
+    container_logs: &[ContainerLog],
     closing: bool,
     followers: &mut BTreeMap<Run, Follower>,
     streams: &mut SelectAll<Batches>,
 ) {
     followers.retain(|(container, attempt), follower| {
-        let log = listed.iter().find(|log| (&log.container, log.attempt) == (container, *attempt));
+        let log = container_logs.iter().find(|log| (&log.container, log.attempt) == (container, *attempt));
         if closing || log.is_none_or(|log| log.ended) {
             follower.ended.cancel();
         }
         log.is_some() || !follower.drained
     });
-    for log in listed {
+    for log in container_logs {
         let run = (log.container.clone(), log.attempt);
         let follower = followers.entry(run.clone()).or_insert_with(|| {
             let ended = CancellationToken::new();
@@ -101,7 +102,7 @@ fn update_followers(
     }
 }
 
-impl Copied {
+impl CopyPositions {
     fn record(&mut self, entry: Entry) {
         if let Entry::Output { container, attempt, stderr, time_nanos, bytes } = entry {
             let (time, count) = self.0.entry(((container, attempt), stderr)).or_default();

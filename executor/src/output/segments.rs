@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use mesolet_contract::output::{Entry, OLDEST, PIECE, Record, decode};
+use mesolet_contract::output::{Entry, OLDEST_SEGMENT_FILE, PIECE, Record, decode};
 use mesolet_daemon::{atomic_file, page_cache};
 use tracing::warn;
 
@@ -24,14 +24,14 @@ pub(super) struct Segments {
     length: u64,
     /// The segment ends with `Record::Next`, and the next one is not open yet.
     full: bool,
-    /// A write has failed, and readers have not been told.
+    /// A write has failed, and no [`Entry::Skipped`] marks the gap yet.
     has_gap: bool,
     flush_is_due: bool,
 }
 
 impl Segments {
-    /// Appends after whatever an earlier process wrote, and calls `seen` with each of those entries.
-    pub(super) fn open(directory: PathBuf, limits: SegmentLimits, mut seen: impl FnMut(Entry)) -> io::Result<Self> {
+    /// Appends after whatever an earlier process wrote, and calls `visit` with each of those entries.
+    pub(super) fn open(directory: PathBuf, limits: SegmentLimits, mut visit: impl FnMut(Entry)) -> io::Result<Self> {
         fs::create_dir_all(&directory)?;
         let mut numbers: Vec<u64> =
             fs::read_dir(&directory)?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
@@ -42,7 +42,7 @@ impl Segments {
             length = read_segment(&directory.join(number.to_string()), |record| {
                 full = record == Record::Next;
                 if let Record::Entry(entry) = record {
-                    seen(entry);
+                    visit(entry);
                 }
             })?;
         }
@@ -75,10 +75,10 @@ impl Segments {
             self.full = true;
         }
         if self.full {
-            if let Some(surplus) = (self.number + 1).checked_sub(self.limits.segments) {
-                let oldest = format!("{}\n", surplus + 1);
-                atomic_file::write_unsynced(&self.directory.join(OLDEST), oldest.as_bytes(), 0o644)?;
-                _ = fs::remove_file(self.directory.join(surplus.to_string()));
+            if let Some(to_remove) = (self.number + 1).checked_sub(self.limits.segments) {
+                let oldest = format!("{}\n", to_remove + 1);
+                atomic_file::write_unsynced(&self.directory.join(OLDEST_SEGMENT_FILE), oldest.as_bytes(), 0o644)?;
+                _ = fs::remove_file(self.directory.join(to_remove.to_string()));
             }
             self.file = File::create(self.directory.join((self.number + 1).to_string()))?;
             (self.number, self.length, self.full) = (self.number + 1, 0, false);
@@ -98,7 +98,7 @@ impl Segments {
             self.length += bytes.len() as u64;
             return Ok(());
         };
-        // A reader may have taken the whole records among what was written, so only the torn one goes.
+        // A reader may already have read the complete records, so only the partial last one is truncated.
         let written = self.file.metadata()?.len().saturating_sub(self.length) as usize;
         self.length += decode(&bytes[..written.min(bytes.len())]).map_or(0, |(_, whole)| whole as u64);
         self.file.set_len(self.length)?;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::handover::MISSED_HEARTBEATS;
+use crate::handover::MAX_MISSED_HEARTBEATS;
 
 pub(super) struct Heartbeat {
     /// `None` if hang detection is off.
@@ -26,7 +26,7 @@ impl Heartbeat {
             return false;
         }
         self.last_check = now;
-        self.missed = if received { 0 } else { (self.missed + 1) % MISSED_HEARTBEATS };
+        self.missed = if received { 0 } else { (self.missed + 1) % MAX_MISSED_HEARTBEATS };
         !received && self.missed == 0
     }
 }

@@ -3,6 +3,7 @@
 
 mod heartbeat;
 mod root_guard;
+mod spawn;
 mod versions;
 
 use std::collections::VecDeque;
@@ -27,23 +28,25 @@ use tracing::{error, warn};
 
 use self::heartbeat::Heartbeat;
 use self::root_guard::RootGuard;
+use self::spawn::Executable;
 use self::versions::ProgramVersions;
+use crate::descriptors::take_descriptor;
 use crate::environment::Environment;
-use crate::handover::{self, CRASH_LOOP, CRASH_WINDOW, ChildExit, Executable, Handover, ProcessRole, message};
+use crate::handover::{self, CRASH_LOOP_THRESHOLD, CRASH_WINDOW, ChildExit, Handover, ProcessRole, message};
 use crate::{Error, mounts, root};
 
 /// The pause before starting a process again, after a failed spawn or a warden that died before it was ready.
 const RESPAWN_DELAY: Duration = Duration::from_millis(200);
-const WARDEN_TRIES: u32 = 3;
+const MAX_WARDEN_FAILURES: u32 = 3;
 
 struct Supervisor {
     signals: SignalFd,
-    /// Never unlocked, since the warden shares it.
+    /// The lock on the node's directory. It is never unlocked, since the warden shares it.
     lock: Option<ManuallyDrop<DirLock>>,
     sandbox: File,
     agent_socket_directory: Option<File>,
     exit_pipe: (PipeReader, PipeWriter),
-    /// `--shutdown-fd`. It is closed, by setting this to `None`, when shutdown begins.
+    /// `--shutdown-fd`. Setting this to `None` closes it, which tells its other end that shutdown has begun.
     shutdown_fd: Option<OwnedFd>,
     heartbeat_interval: Option<Duration>,
     child: Option<Child>,
@@ -55,7 +58,7 @@ struct Supervisor {
     /// The upgraded program's warden has failed, so wardens are started from the supervisor's program.
     use_own_warden_program: bool,
     versions: ProgramVersions,
-    /// When to start whichever of the two is missing.
+    /// When to start a missing child or warden.
     retry_at: Instant,
     crashes: VecDeque<Instant>,
     /// How many wardens died while starting. `None` once one has been ready.
@@ -68,8 +71,8 @@ struct Child {
     pid: Pid,
     /// `None` once it has closed.
     socket: Option<UnixStream>,
-    /// It was started only to report a fatal error through the tasks, and is not restarted.
-    is_final: bool,
+    /// It was started only to fail the tasks with the fatal error, and is not restarted.
+    reports_fatal_error: bool,
     /// It was killed for not passing its trial within `--upgrade-timeout`.
     timed_out: bool,
     heartbeat: Heartbeat,
@@ -86,9 +89,8 @@ pub(crate) fn run(
     environment: &Environment,
     shutdown_fd: Option<RawFd>,
 ) -> Result<ChildExit, Error> {
-    // First, before this process can open something under that number.
-    let shutdown_fd =
-        shutdown_fd.map(|fd| handover::take_descriptor(fd).map_err(|_| Error::ShutdownFd(fd))).transpose()?;
+    // Taken first: if the descriptor was not inherited, a file opened below could get its number.
+    let shutdown_fd = shutdown_fd.map(|fd| take_descriptor(fd).map_err(|_| Error::ShutdownFd(fd))).transpose()?;
     let sandbox = File::open(".")?;
     let socket_directory = environment.client.domain_socket.as_deref().and_then(Path::parent);
     let agent_socket_directory = socket_directory.and_then(|directory| File::open(Path::new(".").join(directory)).ok());
@@ -101,7 +103,7 @@ pub(crate) fn run(
     let mut root_guard = root_guard.and_then(|it| {
         it.inspect_err(|error| warn!("cannot start the process that removes a temporary --root-dir: {error}")).ok()
     });
-    let (lock, fatal_error) = match root::claim(options, &environment.sandbox) {
+    let (lock, fatal_error) = match root::acquire(options, &environment.sandbox) {
         Ok(lock) => (Some(ManuallyDrop::new(lock)), None),
         Err(fatal_error) => {
             root_guard.take().into_iter().for_each(RootGuard::dismiss);
@@ -161,15 +163,15 @@ impl Supervisor {
             agent_socket_directory: self.agent_socket_directory.as_ref().map(File::as_raw_fd),
             fatal_error: self.fatal_error.clone(),
             upgrade: self.versions.attempt(),
-            discounts_pod_crashes: true,
+            supports_crash_attribution: true,
         };
-        let own = Executable::default();
+        let own_program = Executable::default();
         let program = match role {
             ProcessRole::Child => self.versions.child(),
-            ProcessRole::Warden if self.use_own_warden_program => &own,
+            ProcessRole::Warden if self.use_own_warden_program => &own_program,
             ProcessRole::Warden => self.versions.warden(),
         };
-        Ok((handover.spawn(program, role)?, ours))
+        Ok((spawn::spawn(&handover, program, role)?, ours))
     }
 
     fn spawn_warden(&self) -> io::Result<Warden> {
@@ -177,8 +179,8 @@ impl Supervisor {
         Ok(Warden { socket, is_ready: false, heartbeat: Heartbeat::new(self.heartbeat_interval, Instant::now()) })
     }
 
-    fn lacks_warden(&self) -> bool {
-        self.warden.is_none() && self.lock.is_some() && self.failed_wardens != Some(WARDEN_TRIES)
+    fn needs_warden(&self) -> bool {
+        self.warden.is_none() && self.lock.is_some() && self.failed_wardens != Some(MAX_WARDEN_FAILURES)
     }
 
     /// A failed spawn is retried, since running out of memory or process IDs is no reason to end the pods.
@@ -189,9 +191,10 @@ impl Supervisor {
         let mut start = || {
             if self.child.is_none() {
                 let (pid, socket) = self.spawn(ProcessRole::Child)?;
-                let is_final = self.fatal_error.is_some();
+                let reports_fatal_error = self.fatal_error.is_some();
                 let heartbeat = Heartbeat::new(self.heartbeat_interval, Instant::now());
-                self.child = Some(Child { pid, socket: Some(socket), is_final, timed_out: false, heartbeat });
+                self.child =
+                    Some(Child { pid, socket: Some(socket), reports_fatal_error, timed_out: false, heartbeat });
                 if self.warden.iter().chain(&self.replaced_warden).any(|warden| warden.is_ready) {
                     self.send_to_child(message::WARDEN_READY);
                 }
@@ -199,7 +202,7 @@ impl Supervisor {
                     self.send_to_child(message::SHUTTING_DOWN);
                 }
             }
-            if self.lacks_warden() {
+            if self.needs_warden() {
                 self.warden = Some(self.spawn_warden()?);
             }
             io::Result::Ok(())
@@ -216,16 +219,16 @@ impl Supervisor {
     }
 
     fn wait(&self) -> io::Result<()> {
-        let retry_at = (self.child.is_none() || self.lacks_warden()).then_some(self.retry_at);
+        let retry_at = (self.child.is_none() || self.needs_warden()).then_some(self.retry_at);
         let trial = self.child.as_ref().filter(|child| !child.timed_out).and(self.versions.trial_deadline());
         let heartbeats = self.child.iter().map(|it| &it.heartbeat).chain(self.warden.iter().map(|it| &it.heartbeat));
         let due = heartbeats.filter_map(Heartbeat::deadline).chain(retry_at).chain(trial).min();
         // Rounded up, or the last millisecond would be spent spinning.
-        let left = due.map(|due| due.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
+        let timeout = due.map(|due| due.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
         let sockets = self.child.iter().flat_map(|it| &it.socket).chain(self.warden.iter().map(|it| &it.socket));
         let sources = sockets.map(AsFd::as_fd).chain([self.signals.as_fd()]);
         let mut sources: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
-        match poll(&mut sources, left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX))) {
+        match poll(&mut sources, timeout.map_or(PollTimeout::NONE, |it| it.try_into().unwrap_or(PollTimeout::MAX))) {
             Ok(_) | Err(Errno::EINTR | Errno::ENOMEM) => Ok(()),
             Err(error) => Err(error.into()),
         }
@@ -265,7 +268,7 @@ impl Supervisor {
                 }
                 self.warden = self.replaced_warden.take();
                 self.failed_wardens = self.failed_wardens.map(|count| count + 1);
-                if self.failed_wardens == Some(WARDEN_TRIES) {
+                if self.failed_wardens == Some(MAX_WARDEN_FAILURES) {
                     let cause = "the executor's warden cannot start, and without it pods would outlive their tasks";
                     self.fatal_error = Some(format!("{cause}; see stderr in the executor's sandbox"));
                     _ = self.child.as_ref().map(|child| kill(child.pid, Signal::SIGKILL));
@@ -337,13 +340,14 @@ impl Supervisor {
                 let timed_out = child.timed_out.then(|| "did not come up within --upgrade-timeout".to_owned());
                 self.versions.roll_back(Instant::now(), timed_out.unwrap_or(format!("ended with {status_text}")));
                 continue;
-            } else if child.is_final {
+            } else if child.reports_fatal_error {
                 return Some(ChildExit::NeedsCleanup);
             }
             self.crashes.retain(|crash| crash.elapsed() < CRASH_WINDOW);
             self.crashes.push_back(Instant::now());
-            if self.crashes.len() >= CRASH_LOOP {
-                let failure = format!("crashed {CRASH_LOOP} times within a minute, at last with {status_text}");
+            if self.crashes.len() >= CRASH_LOOP_THRESHOLD {
+                let failure =
+                    format!("crashed {CRASH_LOOP_THRESHOLD} times within a minute, at last with {status_text}");
                 if self.versions.roll_back(Instant::now(), failure.clone()) {
                     self.crashes.clear();
                 } else {
@@ -362,11 +366,11 @@ impl Supervisor {
         }
         // Reads twice, since the first read may return only the last heartbeats of a warden that has died.
         self.warden.take_if(|warden| read_messages(&warden.socket).and(read_messages(&warden.socket)).is_none());
-        if self.lacks_warden() {
+        if self.needs_warden() {
             self.warden = Some(self.spawn_warden()?);
         }
         let Some(Warden { mut socket, .. }) = self.warden else {
-            return if self.lock.is_some() { root::release(options) } else { Ok(()) };
+            return if self.lock.is_some() { root::clean_up(options) } else { Ok(()) };
         };
         if exit != ChildExit::NeedsCleanup {
             self.exit_pipe.1.write_all(&[message::NODE_CLEAN])?;

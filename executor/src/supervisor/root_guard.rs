@@ -1,7 +1,7 @@
 //! Removes a temporary node directory if the executor is killed before its first warden is ready.
 //!
-//! The warden needs the directory's lock, so it cannot start before the directory exists. This process does, and it
-//! exits as soon as the warden can take over. No pod has started by then.
+//! The warden needs the directory's lock, so it cannot start before the directory exists. The guard starts before
+//! that, and exits as soon as the warden can take over. No pod has started by then.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -50,6 +50,6 @@ fn serve(mut supervisor: UnixStream, options: &ExecutorOptions, environment: &En
         return Ok(());
     }
     // Waits for the child, and for a warden that detached before the supervisor heard from it.
-    let _lock = root::claim(options, &environment.sandbox).map_err(io::Error::other)?;
-    root::release(options)
+    let _lock = root::acquire(options, &environment.sandbox).map_err(io::Error::other)?;
+    root::clean_up(options)
 }

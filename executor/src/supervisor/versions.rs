@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 
 use tracing::{error, info};
 
+use super::spawn::Executable;
 use crate::checkpoint::Checkpoint;
-use crate::handover::{Executable, UpgradeAttempt, descriptor_path};
+use crate::descriptors::descriptor_path;
+use crate::handover::UpgradeAttempt;
 use crate::upgrade::FETCHED_PROGRAM;
 
 /// For this long after its trial, a new child's crash loop causes a rollback instead of ending the pods.
@@ -22,11 +24,11 @@ const MAX_UPGRADE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 #[derive(Default)]
 pub(super) struct ProgramVersions {
     current: Executable,
-    previous: Option<Previous>,
+    previous: Option<PreviousProgram>,
     failed_attempt: Option<UpgradeAttempt>,
 }
 
-struct Previous {
+struct PreviousProgram {
     program: Executable,
     /// The generation of the release that replaced this program.
     generation: u64,
@@ -56,7 +58,7 @@ impl ProgramVersions {
         self.trial().map(|previous| previous.until)
     }
 
-    fn trial(&self) -> Option<&Previous> {
+    fn trial(&self) -> Option<&PreviousProgram> {
         self.previous.as_ref().filter(|previous| previous.on_trial)
     }
 
@@ -81,7 +83,8 @@ impl ProgramVersions {
 
     fn start_trial(&mut self, next: Executable, generation: u64, until: Instant) {
         let program = mem::replace(&mut self.current, next);
-        (self.previous, self.failed_attempt) = (Some(Previous { program, generation, on_trial: true, until }), None);
+        (self.previous, self.failed_attempt) =
+            (Some(PreviousProgram { program, generation, on_trial: true, until }), None);
     }
 
     /// Returns whether a trial was in progress.

@@ -17,7 +17,7 @@ use mesolet_kubelet::Stage;
 use mesolet_pod::PodUid;
 use mesolet_podsource::Removal;
 use mesolet_proto::v1::{TaskId, TaskState, TaskStatus};
-use shutdown::{AgentConnection, CLEAN_UP_ALLOWANCE, ExecutorState};
+use shutdown::{AgentConnection, CLEAN_UP_TIMEOUT, ExecutorState};
 pub(crate) use shutdown::{ShutdownCause, Timeouts};
 use task::Stop;
 pub(crate) use task::{Task, TaskPhase, TaskPod};
@@ -26,7 +26,7 @@ pub(crate) use task::{Task, TaskPhase, TaskPod};
 const MAX_COMPLETED_TASKS: usize = 1024;
 /// A bind takes milliseconds. If one is this late, the node's watches may be stale, so they list again at this
 /// interval.
-const BIND_OVERDUE: Duration = Duration::from_secs(10);
+const RELIST_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Now {
@@ -47,10 +47,10 @@ pub(crate) enum Event {
     Subscribed(FrameworkCapabilities),
     Disconnected,
     Launch(TaskId, TaskPod),
-    /// A launch of a task that cannot run, with the message for its `TASK_FAILED`.
+    /// A task that cannot be launched or recovered, with the message for its `TASK_FAILED`.
     Rejected(TaskId, String),
-    /// A launch at an executor that runs with `--sweep`, with the sweep's outcome if this is the sweep task.
-    Swept(TaskId, Option<StatusUpdate>),
+    /// A launch at an executor that runs with `--sweep`, with its terminal status if it is the sweep task.
+    LaunchAfterSweep(TaskId, Option<StatusUpdate>),
     /// With the grace period of the kill policy, if there is one.
     Kill(TaskId, Option<Duration>),
     /// The API server has the pod on this node, for this task.
@@ -63,7 +63,7 @@ pub(crate) enum Event {
     /// remove a finished pod's logs.
     HasApiPods(bool),
     Acknowledged(TaskId, Vec<u8>),
-    /// The kubelet's report on a pod, with the pod's status as a task's.
+    /// The kubelet's report on a pod, with the pod's status converted to a task status.
     Report(PodUid, Stage, StatusUpdate),
     OutputClosed(TaskId),
     /// The kubelet cannot run, so every task fails with this message.
@@ -76,7 +76,7 @@ pub(crate) enum Event {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
-    /// Bring the task's checkpoint up to date, or remove it. These come before the actions that depend on them.
+    /// Write the task's checkpoint, or remove it if the task has left the table. Saves precede all other actions.
     Save(TaskId),
     Send(Box<TaskStatus>),
     /// The task awaits its bind. The pod's sandbox may be made meanwhile, but no container.
@@ -88,7 +88,7 @@ pub(crate) enum Action {
     /// To be answered with [`Event::OutputClosed`].
     CloseOutput(TaskId),
     /// The task has ended, so its pod's checkpoint and volume links can be removed.
-    Release(TaskId),
+    ForgetPod(TaskId),
     BeginShutdown(ShutdownCause),
     CleanUpNode,
     /// `cleaned_up` is false if stopping the pods or cleaning the node has timed out. The warden must then do it.
@@ -114,16 +114,16 @@ pub(crate) struct TaskTable {
     bind_blocked_reason: Option<String>,
     next_uuid: u128,
     now: Now,
-    changed: BTreeSet<TaskId>,
+    unsaved: BTreeSet<TaskId>,
     actions: Vec<Action>,
 }
 
 impl TaskTable {
-    /// The pods of the started tasks in `recovered` must be in the kubelet's first snapshot. `seed` is random,
-    /// and the UUIDs of status updates count up from it.
+    /// The pods of the started tasks in `recovered` must be in the kubelet's first snapshot. `uuid_seed` is
+    /// random, and the UUIDs of status updates count up from it.
     pub(crate) fn new(
         timeouts: Timeouts,
-        seed: u128,
+        uuid_seed: u128,
         now: Now,
         disconnected_since: Option<Duration>,
         recovered: BTreeMap<TaskId, Task>,
@@ -147,9 +147,9 @@ impl TaskTable {
             state: ExecutorState::Serving,
             fatal_error: None,
             bind_blocked_reason: Some("the scheduler has sent the node no certificate".to_owned()),
-            next_uuid: seed,
+            next_uuid: uuid_seed,
             now,
-            changed: BTreeSet::new(),
+            unsaved: BTreeSet::new(),
             actions,
         }
     }
@@ -190,7 +190,7 @@ impl TaskTable {
     /// No pod is starting or stopping.
     pub(crate) fn is_settled(&self) -> bool {
         self.tasks.values().all(|task| match task.phase {
-            TaskPhase::Started(_, None) => task.has_run && task.outcome.is_none(),
+            TaskPhase::Started(_, None) => task.has_run && task.held_terminal.is_none(),
             TaskPhase::Ended => true,
             _ => false,
         })
@@ -200,7 +200,7 @@ impl TaskTable {
     pub(crate) fn deadline(&self) -> Option<Duration> {
         match self.state {
             ExecutorState::Serving => {
-                let binds = self.unbound().map(|(_, time)| time).chain(self.relist_at);
+                let binds = self.bind_deadlines().map(|(_, time)| time).chain(self.relist_at);
                 binds.chain(self.shutdown_timer().map(|(time, _)| time)).min()
             }
             ExecutorState::Draining { until, .. }
@@ -217,27 +217,29 @@ impl TaskTable {
             Event::Disconnected if self.connection == AgentConnection::Up => {
                 self.connection = AgentConnection::Down(now.since_boot)
             }
-            Event::Launch(id, pod) => self.launch(id, pod),
+            Event::Launch(id, pod) => self.handle_launch(id, pod),
             Event::Rejected(id, message) => self.end_at_launch(id, StatusUpdate::new(TaskState::TaskFailed, message)),
-            Event::Swept(id, outcome) => {
-                self.end_at_launch(id, outcome.unwrap_or_else(|| self.dropped_while_exiting()));
+            Event::LaunchAfterSweep(id, terminal) => {
+                self.end_at_launch(id, terminal.unwrap_or_else(|| self.status_while_exiting()));
                 self.begin_shutdown(ShutdownCause::Swept);
             }
-            Event::Kill(id, grace) => self.kill(&id, grace),
+            Event::Kill(id, grace) => self.handle_kill(&id, grace),
             Event::Bound(id) => {
                 if let Some(Task { phase: TaskPhase::Queued(pod), .. }) = self.tasks.get_mut(&id) {
                     (pod.bind_deadline, self.relist_at) = (None, None);
-                    self.changed.insert(id);
+                    self.unsaved.insert(id);
                 }
             }
-            Event::PodDeleted(id, Removal { grace, reason }) => self.stop(&id, |own| grace.unwrap_or(own), &reason),
+            Event::PodDeleted(id, Removal { grace, reason }) => {
+                self.stop(&id, |default| grace.unwrap_or(default), &reason)
+            }
             Event::BindBlocked(bind_blocked_reason) => self.bind_blocked_reason = bind_blocked_reason,
             Event::HasApiPods(has_api_pods) => self.has_api_pods = has_api_pods,
-            Event::Acknowledged(id, uuid) => self.acknowledge(&id, &uuid),
-            Event::Report(uid, stage, update) => self.report(&uid, stage, update),
+            Event::Acknowledged(id, uuid) => self.handle_acknowledgement(&id, &uuid),
+            Event::Report(uid, stage, update) => self.handle_report(&uid, stage, update),
             Event::OutputClosed(id) => {
-                if let Some(outcome) = self.tasks.get_mut(&id).and_then(|task| task.outcome.take()) {
-                    self.end(&id, outcome);
+                if let Some(terminal) = self.tasks.get_mut(&id).and_then(|task| task.held_terminal.take()) {
+                    self.end(&id, terminal);
                 }
             }
             Event::FatalError(reason) => self.fail_all(reason),
@@ -253,12 +255,12 @@ impl TaskTable {
         self.relist_if_overdue();
         self.advance_shutdown();
         self.start_queued();
-        mem::take(&mut self.changed).into_iter().map(Action::Save).chain(mem::take(&mut self.actions)).collect()
+        mem::take(&mut self.unsaved).into_iter().map(Action::Save).chain(mem::take(&mut self.actions)).collect()
     }
 
-    fn launch(&mut self, id: TaskId, pod: TaskPod) {
-        if let Some(outcome) = self.reason_not_to_launch(&pod) {
-            return self.end_at_launch(id, outcome);
+    fn handle_launch(&mut self, id: TaskId, pod: TaskPod) {
+        if let Some(terminal) = self.launch_rejection(&pod) {
+            return self.end_at_launch(id, terminal);
         }
         if self.knows(&id) {
             return;
@@ -272,50 +274,50 @@ impl TaskTable {
         }
     }
 
-    fn reason_not_to_launch(&self, pod: &TaskPod) -> Option<StatusUpdate> {
+    fn launch_rejection(&self, pod: &TaskPod) -> Option<StatusUpdate> {
         if let Some(fatal_error) = &self.fatal_error {
             return Some(StatusUpdate::new(TaskState::TaskFailed, fatal_error));
         }
         if self.state != ExecutorState::Serving {
-            return Some(self.dropped_while_exiting());
+            return Some(self.status_while_exiting());
         }
         let (other, _) = self.tasks.iter().find(|(_, task)| task.pod().is_some_and(|other| other.uid == pod.uid))?;
         Some(StatusUpdate::new(TaskState::TaskFailed, format!("the pod already runs here, as task {other}")))
     }
 
-    fn end_at_launch(&mut self, id: TaskId, outcome: StatusUpdate) {
+    fn end_at_launch(&mut self, id: TaskId, terminal: StatusUpdate) {
         if !self.knows(&id) {
             self.idle_since = None;
             self.tasks.insert(id.clone(), Task::new(TaskPhase::Ended));
-            self.end(&id, outcome);
+            self.end(&id, terminal);
         }
     }
 
-    fn dropped_while_exiting(&self) -> StatusUpdate {
+    fn status_while_exiting(&self) -> StatusUpdate {
         let state = if self.capabilities.partition_aware { TaskState::TaskDropped } else { TaskState::TaskLost };
         StatusUpdate::new(state, "the executor was already exiting, so the pod never started")
     }
 
-    fn unbound(&self) -> impl Iterator<Item = (&TaskId, Duration)> {
+    fn bind_deadlines(&self) -> impl Iterator<Item = (&TaskId, Duration)> {
         self.tasks.iter().filter_map(|(id, task)| Some((id, task.pod()?.bind_deadline?)))
     }
 
     fn fail_expired_binds(&mut self) {
-        let expired = self.unbound().filter(|(_, deadline)| *deadline <= self.now.since_boot);
+        let expired = self.bind_deadlines().filter(|(_, deadline)| *deadline <= self.now.since_boot);
         for id in Vec::from_iter(expired.map(|(id, _)| id.clone())) {
-            let unknown = "the scheduler did not bind it, or the API server is unreachable";
-            let cause = self.bind_blocked_reason.as_deref().unwrap_or(unknown);
+            let default_cause = "the scheduler did not bind it, or the API server is unreachable";
+            let cause = self.bind_blocked_reason.as_deref().unwrap_or(default_cause);
             let message = format!("the pod was not seen bound to this task within --bind-timeout: {cause}");
             self.end(&id, StatusUpdate::new(TaskState::TaskFailed, message));
         }
     }
 
     fn relist_if_overdue(&mut self) {
-        let (now, waits) = (self.now.since_boot, self.unbound().next().is_some());
-        if self.relist_at.take_if(|time| *time <= now).is_some() && waits {
+        let (now, awaits_bind) = (self.now.since_boot, self.bind_deadlines().next().is_some());
+        if self.relist_at.take_if(|time| *time <= now).is_some() && awaits_bind {
             self.actions.push(Action::Relist);
         }
-        self.relist_at = waits.then(|| self.relist_at.unwrap_or(now + BIND_OVERDUE));
+        self.relist_at = awaits_bind.then(|| self.relist_at.unwrap_or(now + RELIST_INTERVAL));
     }
 
     fn start_queued(&mut self) {
@@ -326,23 +328,23 @@ impl TaskTable {
             {
                 self.pods.insert(pod.uid.clone(), id.clone());
                 task.phase = TaskPhase::Started(pod.clone(), None);
-                self.changed.insert(id.clone());
+                self.unsaved.insert(id.clone());
                 self.actions.push(Action::StartPod(id.clone()));
             }
         }
     }
 
-    fn kill(&mut self, id: &TaskId, grace: Option<Duration>) {
+    fn handle_kill(&mut self, id: &TaskId, grace: Option<Duration>) {
         if !self.knows(id) {
             self.tasks.insert(id.clone(), Task::new(TaskPhase::Ended));
             self.end(id, StatusUpdate::new(TaskState::TaskKilled, "the executor has no such task"));
         }
-        self.stop(id, |own| grace.unwrap_or(own), "killed on request");
+        self.stop(id, |default| grace.unwrap_or(default), "killed on request");
     }
 
     /// `grace` maps the pod's own grace period to the one to use. A second stop can only shorten it.
     fn stop(&mut self, id: &TaskId, grace: impl Fn(Duration) -> Duration, reason: &str) {
-        let Some(task) = self.tasks.get_mut(id).filter(|task| task.outcome.is_none()) else { return };
+        let Some(task) = self.tasks.get_mut(id).filter(|task| task.held_terminal.is_none()) else { return };
         let (pod, stop) = match &mut task.phase {
             TaskPhase::Started(pod, stop) => (pod, stop),
             TaskPhase::Queued(_) => return self.end(id, StatusUpdate::new(TaskState::TaskKilled, reason)),
@@ -353,24 +355,24 @@ impl TaskTable {
             return;
         }
         let killed = task.reported.as_ref().is_none_or(|update| !update.state.is_terminal());
-        let announce = stop.is_none() && killed && self.capabilities.task_killing_state;
+        let send_task_killing = stop.is_none() && killed && self.capabilities.task_killing_state;
         let stop = stop.get_or_insert_with(|| Stop { deadline, reason: reason.to_owned(), killed });
         stop.deadline = deadline;
         self.actions.push(remove_pod_action(pod, stop, self.now));
-        self.changed.insert(id.clone());
-        if announce {
+        self.unsaved.insert(id.clone());
+        if send_task_killing {
             let summary = task.reported.as_ref().and_then(|update| update.summary.clone());
             self.send(id, StatusUpdate { summary, ..StatusUpdate::new(TaskState::TaskKilling, reason) });
         }
     }
 
-    fn acknowledge(&mut self, id: &TaskId, uuid: &[u8]) {
+    fn handle_acknowledgement(&mut self, id: &TaskId, uuid: &[u8]) {
         let Some(task) = self.tasks.get_mut(id) else { return };
         let Some(index) = task.unacknowledged.iter().position(|status| status.uuid() == uuid) else { return };
         // Earlier updates are dropped too, since resending them now would deliver them out of order.
         task.unacknowledged.drain(..=index);
-        task.acknowledged = true;
-        self.changed.insert(id.clone());
+        task.launch_acknowledged = true;
+        self.unsaved.insert(id.clone());
         if let Some(update) = task.pending_update() {
             self.send(id, update);
         } else if task.phase == TaskPhase::Ended && task.unacknowledged.is_empty() {
@@ -380,13 +382,13 @@ impl TaskTable {
         }
     }
 
-    fn report(&mut self, uid: &PodUid, stage: Stage, update: StatusUpdate) {
+    fn handle_report(&mut self, uid: &PodUid, stage: Stage, update: StatusUpdate) {
         let id = if stage == Stage::Gone { self.pods.remove(uid) } else { self.pods.get(uid).cloned() };
         let Some(id) = id else { return };
-        let is_live = |task: &&mut Task| task.phase != TaskPhase::Ended && task.outcome.is_none();
+        let is_live = |task: &&mut Task| task.phase != TaskPhase::Ended && task.held_terminal.is_none();
         let Some(task) = self.tasks.get_mut(&id).filter(is_live) else { return };
         if stage >= Stage::Released {
-            task.outcome = Some(task.terminal_status(update));
+            task.held_terminal = Some(task.terminal_status(update));
             return self.actions.push(Action::CloseOutput(id));
         }
         task.reported = Some(update);
@@ -398,12 +400,12 @@ impl TaskTable {
     fn fail_all(&mut self, reason: String) {
         self.pods.clear();
         for id in Vec::from_iter(self.tasks.keys().cloned()) {
-            let Some(task) = self.tasks.get_mut(&id).filter(|task| task.outcome.is_none()) else { continue };
+            let Some(task) = self.tasks.get_mut(&id).filter(|task| task.held_terminal.is_none()) else { continue };
             let failure = StatusUpdate::new(TaskState::TaskFailed, &reason);
             match task.phase {
                 TaskPhase::Queued(_) => self.end(&id, failure),
                 TaskPhase::Started(..) => {
-                    task.outcome = Some(failure);
+                    task.held_terminal = Some(failure);
                     self.actions.push(Action::CloseOutput(id));
                 }
                 TaskPhase::Ended => {}
@@ -412,11 +414,11 @@ impl TaskTable {
         self.fatal_error = Some(reason);
     }
 
-    fn end(&mut self, id: &TaskId, outcome: StatusUpdate) {
+    fn end(&mut self, id: &TaskId, terminal: StatusUpdate) {
         let Some(task) = self.tasks.get_mut(id) else { return };
         let phase = mem::replace(&mut task.phase, TaskPhase::Ended);
-        self.send(id, outcome);
-        self.actions.push(Action::Release(id.clone()));
+        self.send(id, terminal);
+        self.actions.push(Action::ForgetPod(id.clone()));
         if let TaskPhase::Started(pod, None) = phase
             && !pod.from_api
             && self.pods.get(&pod.uid) == Some(id)
@@ -435,14 +437,14 @@ impl TaskTable {
         task.has_run |= update.state == TaskState::TaskRunning;
         task.sent = Some(update);
         task.unacknowledged.push(status.clone());
-        self.changed.insert(id.clone());
+        self.unsaved.insert(id.clone());
         self.actions.push(Action::Send(Box::new(status)));
     }
 
     /// `SHUTDOWN` may arrive while the executor is already shutting down for another cause, and then shortens the grace
     /// periods.
     fn begin_shutdown(&mut self, cause: ShutdownCause) {
-        let first = match self.state {
+        let first_cause = match self.state {
             ExecutorState::Serving => {
                 self.actions.push(Action::BeginShutdown(cause));
                 cause
@@ -452,14 +454,14 @@ impl TaskTable {
         };
         let longest = self.timeouts.longest_grace(cause);
         for id in Vec::from_iter(self.tasks.keys().cloned()) {
-            self.stop(&id, |own| own.min(longest), &cause.to_string());
+            self.stop(&id, |pod_grace| pod_grace.min(longest), &cause.to_string());
         }
         let deadlines = self.tasks.values().filter_map(|task| match &task.phase {
             TaskPhase::Started(_, Some(stop)) => Some(stop.deadline),
             _ => None,
         });
-        let until = deadlines.fold(self.now.since_boot, Duration::max).saturating_add(CLEAN_UP_ALLOWANCE);
-        let cause = if cause == ShutdownCause::Mesos { cause } else { first };
+        let until = deadlines.fold(self.now.since_boot, Duration::max).saturating_add(CLEAN_UP_TIMEOUT);
+        let cause = if cause == ShutdownCause::Mesos { cause } else { first_cause };
         self.state = ExecutorState::Draining { cause, until };
     }
 
@@ -486,7 +488,7 @@ impl TaskTable {
         }
         let cleaned_up = match self.state {
             ExecutorState::Draining { cause, .. } if self.tasks.values().all(|task| task.phase == TaskPhase::Ended) => {
-                self.state = ExecutorState::CleaningUp { cause, until: now + CLEAN_UP_ALLOWANCE };
+                self.state = ExecutorState::CleaningUp { cause, until: now + CLEAN_UP_TIMEOUT };
                 return self.actions.push(Action::CleanUpNode);
             }
             ExecutorState::Draining { until, .. } | ExecutorState::CleaningUp { until, .. } if until <= now => false,

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 /// A child gets at least this long to subscribe, however short the disconnect timeout is.
 const MIN_SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(30);
-/// An executor that cannot run pods waits this long for a task through which to say why.
+/// An executor that cannot run pods waits this long for a task, so that its `TASK_FAILED` can carry the error.
 const FATAL_ERROR_WAIT: Duration = Duration::from_secs(10);
 /// How long the kubelet gets beyond the pods' grace periods, before the warden takes over.
-pub(super) const CLEAN_UP_ALLOWANCE: Duration = Duration::from_secs(30);
+pub(super) const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
@@ -28,6 +28,7 @@ pub(crate) enum ShutdownCause {
     Idle,
     Disconnected,
     FatalError,
+    /// The executor was started with `--sweep`, and has received a task.
     Swept,
 }
 

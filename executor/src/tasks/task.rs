@@ -14,7 +14,7 @@ pub(crate) struct TaskPod {
     pub(crate) resources: CpuAndMemory,
     /// The grace period for a kill that has no kill policy.
     pub(crate) grace: Duration,
-    /// The pod is an API server's, so it stays with the kubelet after its task, for its logs, until it is deleted.
+    /// The pod comes from an API server, so after its task ends the kubelet keeps its logs until it is deleted.
     pub(crate) from_api: bool,
     /// When the task fails unless its pod is bound, since boot. `None` once it is bound, or if it needs no bind.
     #[serde(rename = "bind_by")]
@@ -38,7 +38,7 @@ pub(crate) struct Stop {
     /// Since boot.
     pub(crate) deadline: Duration,
     pub(crate) reason: String,
-    /// False if the pod had finished by itself, so that its own result stands.
+    /// The task ends as `TASK_KILLED`. False if the pod had already finished, and so keeps its own result.
     pub(crate) killed: bool,
 }
 
@@ -47,9 +47,9 @@ pub(crate) struct Stop {
 pub(crate) struct Task {
     #[serde(rename = "life")]
     pub(crate) phase: TaskPhase,
-    /// Once a status is acknowledged, the agent knows that the task arrived.
+    /// The agent has acknowledged a status, so SUBSCRIBE need no longer list the task.
     #[serde(rename = "arrived")]
-    pub(crate) acknowledged: bool,
+    pub(crate) launch_acknowledged: bool,
     pub(crate) unacknowledged: Vec<TaskStatus>,
     /// `TASK_RUNNING` has been sent, so the task never goes back to `TASK_STARTING`, even if its pod is pending.
     pub(crate) has_run: bool,
@@ -60,13 +60,21 @@ pub(crate) struct Task {
     pub(super) sent: Option<StatusUpdate>,
     /// The terminal status, which is held back until the task's output is complete.
     #[serde(skip)]
-    pub(super) outcome: Option<StatusUpdate>,
+    pub(super) held_terminal: Option<StatusUpdate>,
 }
 
 impl Task {
     pub(super) fn new(phase: TaskPhase) -> Self {
         let unacknowledged = Vec::new();
-        Self { phase, acknowledged: false, unacknowledged, has_run: false, reported: None, sent: None, outcome: None }
+        Self {
+            phase,
+            launch_acknowledged: false,
+            unacknowledged,
+            has_run: false,
+            reported: None,
+            sent: None,
+            held_terminal: None,
+        }
     }
 
     pub(crate) fn pod(&self) -> Option<&TaskPod> {
@@ -79,7 +87,7 @@ impl Task {
     /// The non-terminal update to send now, if any. While an update is unacknowledged, another is sent only for a new
     /// state, so that the queue stays bounded when the agent is down.
     pub(super) fn pending_update(&self) -> Option<StatusUpdate> {
-        let (TaskPhase::Started(_, None), None) = (&self.phase, &self.outcome) else { return None };
+        let (TaskPhase::Started(_, None), None) = (&self.phase, &self.held_terminal) else { return None };
         let mut update = self.reported.clone().filter(|status| !status.state.is_terminal())?;
         if update.state == TaskState::TaskStarting {
             // The launch has sent TASK_STARTING. It is repeated only once a container waits for an unusual reason.
@@ -109,7 +117,7 @@ impl Task {
     }
 }
 
-/// Other tasks change the machine's allocation, which is no reason to send an update for this one.
+/// For comparing statuses: other tasks change the machine's allocation, which must not cause an update for this one.
 fn without_machine(status: &StatusUpdate) -> StatusUpdate {
     let mut status = status.clone();
     status.summary.iter_mut().for_each(|summary| summary.machine = None);

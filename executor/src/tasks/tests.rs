@@ -93,7 +93,7 @@ impl World {
                     assert!(self.pods.get(&self.writing[&id]).is_none_or(|pod| pod.0 >= Stage::Released));
                     assert!(self.closing.insert(id));
                 }
-                Action::Release(_) | Action::Relist => {}
+                Action::ForgetPod(_) | Action::Relist => {}
                 Action::BeginShutdown(cause) => assert_eq!(self.shutdown_cause.replace(cause), None),
                 Action::CleanUpNode => {
                     assert!(self.writing.is_empty());
@@ -335,7 +335,7 @@ fn a_pod_from_an_api_server_starts_only_once_bound_and_stays_after_its_task() {
         world.apply(Event::Launch(task.into(), task_pod(pod, Some(seconds(300)))));
     }
     world.apply(Event::PodDeleted("deleted".into(), Removal::default()));
-    assert_eq!((world.pods.len(), world.table.deadline()), (0, Some(BIND_OVERDUE)));
+    assert_eq!((world.pods.len(), world.table.deadline()), (0, Some(RELIST_INTERVAL)));
     world.apply(Event::Bound("bound".into()));
     world.apply(Event::BindBlocked(Some("no signer".into())));
     world.advance_by(300);

@@ -14,13 +14,13 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use mesolet_contract::{Release, UpgradeStatus, digest};
 use state::UpgradeStateMachine;
-pub(crate) use state::{ChildStatus, Decision};
+pub(crate) use state::{ChildStatus, UpgradeDecision};
 use tracing::{info, warn};
 
 use crate::checkpoint::Checkpoint;
 use crate::handover::UpgradeAttempt;
 
-/// The new program's file name, in the sandbox. Mesos's fetcher puts programs there too, so it is not mounted `noexec`.
+/// The new program's file name in the sandbox, which cannot be `noexec`, since Mesos's fetcher puts programs there too.
 pub(crate) const FETCHED_PROGRAM: &str = "mesolet.upgrade";
 
 pub(crate) struct Upgrades {
@@ -42,7 +42,7 @@ impl Upgrades {
         Self { state, target, own_sha256: None, hashing: None, fetching: None, request: None }
     }
 
-    /// The answer comes from [`Self::poll_answer`].
+    /// The response comes from [`Self::poll_response`].
     pub(crate) fn handle_request(&mut self, release: Release, begin: bool) {
         self.request = Some((release, begin));
         if self.own_sha256.is_none() && self.hashing.is_none() {
@@ -50,14 +50,19 @@ impl Upgrades {
         }
     }
 
-    pub(crate) fn poll_answer(&mut self, now: Duration, status: ChildStatus) -> Option<UpgradeStatus> {
+    pub(crate) fn poll_response(&mut self, now: Duration, status: ChildStatus) -> Option<UpgradeStatus> {
         let own_sha256 = self.own_sha256.as_deref()?;
         let (release, begin) = self.request.take()?;
         self.state.handle_request(now, own_sha256, release, begin, status)
     }
 
-    /// After [`Decision::Exit`] the upgrade is in the checkpoint.
-    pub(crate) fn poll_decision(&mut self, now: Duration, status: ChildStatus, store: &Checkpoint) -> Option<Decision> {
+    /// After [`UpgradeDecision::Exit`] the upgrade is in the checkpoint.
+    pub(crate) fn poll_decision(
+        &mut self,
+        now: Duration,
+        status: ChildStatus,
+        checkpoint: &Checkpoint,
+    ) -> Option<UpgradeDecision> {
         let wanted = self.state.program_to_fetch();
         if wanted.map(|(generation, ..)| generation) != self.fetching.as_ref().map(|(generation, _)| *generation) {
             self.fetching = wanted.map(|(generation, origin, sha256)| {
@@ -65,8 +70,8 @@ impl Upgrades {
             });
         }
         let decision = self.state.poll_decision(now, status)?;
-        if let Decision::Exit(upgrade) = &decision {
-            store.save_upgrade(upgrade).inspect_err(|error| self.state.block(error.to_string())).ok()?;
+        if let UpgradeDecision::Exit(upgrade) = &decision {
+            checkpoint.save_upgrade(upgrade).inspect_err(|error| self.state.block(error.to_string())).ok()?;
             info!("exiting, to be replaced by a child with the scheduler's program and settings");
         }
         Some(decision)

@@ -25,7 +25,7 @@ pub(crate) struct ChildStatus<'a> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Decision {
+pub(crate) enum UpgradeDecision {
     Exit(PendingUpgrade),
     TrialPassed,
 }
@@ -48,7 +48,7 @@ pub(crate) struct UpgradeStateMachine {
     args: Vec<String>,
     /// The settings that the kubelet started with. Some are read only once, so a release is compared with these, and
     /// not with any that a task has brought since.
-    first_settings: Option<EncodedKubeletConfig>,
+    startup_settings: Option<EncodedKubeletConfig>,
     failed_attempt: Option<UpgradeAttempt>,
     /// The newest generation that a scheduler has asked about.
     generation: u64,
@@ -59,7 +59,7 @@ impl UpgradeStateMachine {
     pub(super) fn new(args: Vec<String>, attempt: Option<UpgradeAttempt>) -> Self {
         let on_trial = attempt.as_ref().is_some_and(UpgradeAttempt::is_trial);
         let phase = if on_trial { Phase::Trial { ready_since: None } } else { Phase::Idle };
-        Self { args, first_settings: None, failed_attempt: attempt.filter(|_| !on_trial), generation: 0, phase }
+        Self { args, startup_settings: None, failed_attempt: attempt.filter(|_| !on_trial), generation: 0, phase }
     }
 
     pub(crate) fn on_trial(&self) -> bool {
@@ -96,17 +96,17 @@ impl UpgradeStateMachine {
         if std::mem::replace(&mut self.generation, generation) < generation && !self.on_trial() {
             self.phase = Phase::Idle;
         }
-        let answer = |state, detail: Option<&str>| {
+        let response = |state, detail: Option<&str>| {
             let (version, sha256) = (env!("CARGO_PKG_VERSION").to_owned(), own_sha256.to_owned());
             Some(UpgradeStatus { generation, version, sha256, state, detail: detail.map(str::to_owned) })
         };
-        let upgrading = |detail| answer(UpgradeState::Upgrading, Some(detail));
+        let upgrading = |detail| response(UpgradeState::Upgrading, Some(detail));
         match &self.phase {
             Phase::Trial { .. } => return upgrading(status.not_ready_reason.unwrap_or("the new child is on trial")),
             Phase::Fetching { .. } => return upgrading("it is fetching the program"),
             Phase::Settling { .. } => return upgrading("it waits until no pod is starting or stopping"),
             Phase::Blocked(cause) => {
-                let blocked = answer(UpgradeState::Blocked, Some(cause));
+                let blocked = response(UpgradeState::Blocked, Some(cause));
                 self.phase = Phase::Idle;
                 return blocked;
             }
@@ -116,22 +116,23 @@ impl UpgradeStateMachine {
             && *failed.get_or_insert(generation) == generation
         {
             let detail = format!("the new child {failure}; see stderr in the executor's sandbox");
-            return answer(UpgradeState::RolledBack, Some(&detail));
+            return response(UpgradeState::RolledBack, Some(&detail));
         }
         let Release { origin, sha256, args, settings, timeout_seconds } = release;
-        let (flags, fetched) = (UpgradedArgs::new(&self.args, &args), !sha256.iter().any(|it| it == own_sha256));
-        let former = self.first_settings.as_ref().unwrap_or(&settings).flags.clone();
-        if !fetched && !flags.differ && former == settings.flags {
+        let (flags, needs_fetch) = (UpgradedArgs::new(&self.args, &args), !sha256.iter().any(|it| it == own_sha256));
+        let startup_flags = self.startup_settings.as_ref().unwrap_or(&settings).flags.clone();
+        if !needs_fetch && !flags.differ && startup_flags == settings.flags {
             let note = format!("it keeps its own {} until it exits", flags.unchangeable.join(", "));
-            return answer(UpgradeState::Current, (!flags.unchangeable.is_empty()).then_some(&note));
+            return response(UpgradeState::Current, (!flags.unchangeable.is_empty()).then_some(&note));
         } else if !begin {
-            return answer(UpgradeState::Outdated, None);
+            return response(UpgradeState::Outdated, None);
         } else if status.not_ready_reason.is_some() {
-            return answer(UpgradeState::Blocked, status.not_ready_reason);
+            return response(UpgradeState::Blocked, status.not_ready_reason);
         }
-        let former_settings = EncodedKubeletConfig { generation, flags: former };
-        let upgrade = PendingUpgrade { fetched, args: flags.args, timeout_seconds, settings, former_settings };
-        self.phase = match fetched {
+        let former_settings = EncodedKubeletConfig { generation, flags: startup_flags };
+        let upgrade =
+            PendingUpgrade { fetched: needs_fetch, args: flags.args, timeout_seconds, settings, former_settings };
+        self.phase = match needs_fetch {
             true => Phase::Fetching { upgrade, origin, sha256 },
             false => Phase::Settling { upgrade, deadline: now + SETTLE_TIMEOUT },
         };
@@ -145,24 +146,24 @@ impl UpgradeStateMachine {
         }
     }
 
-    /// After a [`Decision::Exit`] that could not be carried out.
+    /// After a [`UpgradeDecision::Exit`] that could not be carried out.
     pub(super) fn block(&mut self, cause: String) {
         self.phase = Phase::Blocked(cause);
     }
 
-    pub(super) fn poll_decision(&mut self, now: Duration, status: ChildStatus) -> Option<Decision> {
-        if self.first_settings.is_none() {
-            self.first_settings = status.settings.cloned();
+    pub(super) fn poll_decision(&mut self, now: Duration, status: ChildStatus) -> Option<UpgradeDecision> {
+        if self.startup_settings.is_none() {
+            self.startup_settings = status.settings.cloned();
         }
         let (next, decision) = match (&mut self.phase, status.not_ready_reason) {
             (Phase::Trial { ready_since }, not_ready_reason) => {
                 *ready_since = not_ready_reason.is_none().then(|| ready_since.unwrap_or(now));
                 ready_since.filter(|since| *since + MIN_READY <= now)?;
-                (Phase::Idle, Some(Decision::TrialPassed))
+                (Phase::Idle, Some(UpgradeDecision::TrialPassed))
             }
             (Phase::Settling { .. }, Some(not_ready_reason)) => (Phase::Blocked(not_ready_reason.to_owned()), None),
             (Phase::Settling { upgrade, deadline }, None) if status.is_settled || *deadline <= now => {
-                (Phase::Idle, Some(Decision::Exit(upgrade.clone())))
+                (Phase::Idle, Some(UpgradeDecision::Exit(upgrade.clone())))
             }
             _ => return None,
         };

@@ -4,7 +4,7 @@ use mesolet_contract::UpgradeState::{self, Blocked, Current, Outdated, RolledBac
 use mesolet_contract::{EncodedKubeletConfig, Origin, Release};
 
 use super::fetch::FetchError;
-use super::state::{ChildStatus, Decision, UpgradeStateMachine};
+use super::state::{ChildStatus, UpgradeDecision, UpgradeStateMachine};
 use crate::handover::UpgradeAttempt;
 
 struct Fixture {
@@ -43,7 +43,7 @@ impl Fixture {
         self.state.handle_request(self.now, "own", release, begin, status).map(|upgrade_status| upgrade_status.state)
     }
 
-    fn advance_by(&mut self, seconds: u64) -> Option<Decision> {
+    fn advance_by(&mut self, seconds: u64) -> Option<UpgradeDecision> {
         self.now += Duration::from_secs(seconds);
         let status = ChildStatus {
             not_ready_reason: self.not_ready_reason,
@@ -78,7 +78,7 @@ fn a_child_with_the_new_program_exits_once_its_pods_settle_or_the_wait_times_out
         fixture.state.handle_fetched(fixture.now, Ok(()));
         assert_eq!(fixture.advance_by(waits - 1), None);
         fixture.is_settled = settles;
-        assert!(matches!(fixture.advance_by(1), Some(Decision::Exit(upgrade)) if upgrade.fetched));
+        assert!(matches!(fixture.advance_by(1), Some(UpgradeDecision::Exit(upgrade)) if upgrade.fetched));
     }
 }
 
@@ -87,7 +87,7 @@ fn settings_from_a_task_still_cause_an_upgrade_and_the_initial_ones_are_kept_for
     let mut fixture = Fixture::new(None);
     fixture.settings = settings(2, "5");
     assert_eq!(fixture.ask(Release { settings: settings(2, "5"), ..release(2, "own") }, true), Some(Upgrading));
-    let Some(Decision::Exit(upgrade)) = fixture.advance_by(0) else { panic!("it stays") };
+    let Some(UpgradeDecision::Exit(upgrade)) = fixture.advance_by(0) else { panic!("it stays") };
     assert_eq!(
         (upgrade.fetched, upgrade.settings, upgrade.former_settings),
         (false, settings(2, "5"), settings(2, "9"))
@@ -127,7 +127,7 @@ fn a_new_child_passes_its_trial_only_after_being_ready_without_a_break() {
     fixture.not_ready_reason = None;
     assert_eq!([fixture.advance_by(60), fixture.advance_by(2)], [None, None]);
     assert_eq!(fixture.ask(release(3, "other"), true), Some(Upgrading));
-    assert_eq!([fixture.advance_by(1), fixture.advance_by(9)], [Some(Decision::TrialPassed), None]);
+    assert_eq!([fixture.advance_by(1), fixture.advance_by(9)], [Some(UpgradeDecision::TrialPassed), None]);
     assert_eq!(fixture.ask(release(3, "own"), true), Some(Current));
 }
 

@@ -12,8 +12,9 @@ pub(super) fn leave(container: &str) -> io::Result<()> {
         let mut result = Ok(());
         // On cgroup v2, a cgroup with controllers enabled for its children takes no process, unless it is the root.
         for destination in destinations {
-            let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", destination.display()));
-            result = fs::write(destination.join("cgroup.procs"), "0").map_err(named);
+            let with_path =
+                |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", destination.display()));
+            result = fs::write(destination.join("cgroup.procs"), "0").map_err(with_path);
             if result.is_ok() {
                 break;
             }
@@ -31,11 +32,11 @@ fn destinations(memberships: &str, mountinfo: &str, container: &str) -> Vec<Vec<
     let of_hierarchy = |membership: &str| {
         let (controllers, path) = membership.split_once(':')?.1.split_once(':')?;
         let controllers = Vec::from_iter(controllers.split_terminator(',').map(str::to_owned));
-        let own =
+        let container_cgroup =
             Path::new(path).ancestors().find(|cgroup| cgroup.file_name().is_some_and(|name| name == container))?;
-        let tree = own.parent()?;
+        let mesos_root = container_cgroup.parent()?;
         let mount = mounts.iter().find(|mount| is_of_hierarchy(mount, &controllers))?;
-        let above = tree.parent().unwrap_or(tree).ancestors();
+        let above = mesos_root.parent().unwrap_or(mesos_root).ancestors();
         Some(above.filter_map(|cgroup| Some(mount.mount_point.join(cgroup.strip_prefix(&mount.root).ok()?))).collect())
     };
     memberships.lines().filter_map(of_hierarchy).collect()

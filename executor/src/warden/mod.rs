@@ -1,4 +1,4 @@
-//! The process that outlives the executor, to kill its pods. They are in no cgroup of Mesos's, so nothing else would.
+//! The process that outlives the executor, to kill its pods. They are outside Mesos's cgroups, so Mesos would not.
 //!
 //! It shares the lock on the node's directory, so the next executor starts only when it is done. Every container and
 //! cgroup that is marked with the node key (the ID in that directory) is thus its own executor's or an earlier one's.
@@ -22,6 +22,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use crate::checkpoint::Checkpoint;
+use crate::descriptors::take_descriptor;
 use crate::environment::Environment;
 use crate::handover::{self, Handover, message};
 use crate::{Error, root};
@@ -54,12 +55,12 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
         return Ok(());
     }
     // An exiting supervisor waits for this socket to close.
-    let supervisor = wake_on_message(handover::take_descriptor(handover.socket)?)?;
+    let supervisor = wake_on_message(take_descriptor(handover.socket)?)?;
     if wait_until_replaced(&supervisor, handover::heartbeat_interval(options.hang_timeout)) {
         return Ok(());
     }
     let mut last_message = Vec::new();
-    File::from(handover::take_descriptor(handover.exit_pipe)?).read_to_end(&mut last_message)?;
+    File::from(take_descriptor(handover.exit_pipe)?).read_to_end(&mut last_message)?;
 
     if last_message != [message::NODE_CLEAN] {
         info!("the executor is gone, so its pods are killed");
@@ -68,11 +69,11 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
         }
     }
     mesolet_network::clean_up(&LocalNode::network_dir(&options.node.root_dir));
-    let named = |error| io::Error::other(format!("cannot clear {}: {error}", options.node.root_dir.display()));
-    root::release(options).map_err(named)?;
+    let with_path = |error| io::Error::other(format!("cannot clear {}: {error}", options.node.root_dir.display()));
+    root::clean_up(options).map_err(with_path)?;
     // A pod's files can take minutes to remove. Neither the supervisor nor the next executor need wait for that.
-    drop((supervisor, handover.lock.map(handover::take_descriptor)));
-    Ok(mesolet_kubelet::empty_trash(&options.node.root_dir).map_err(named)?)
+    drop((supervisor, handover.lock.map(take_descriptor)));
+    Ok(mesolet_kubelet::empty_trash(&options.node.root_dir).map_err(with_path)?)
 }
 
 /// Kills and removes every pod of this node, in at least two sweeps. It blocks.
@@ -120,7 +121,7 @@ fn wait_until_replaced(mut socket: &UnixStream, heartbeat: Option<Duration>) -> 
     _ = socket.write_all(&[message::WARDEN_READY, message::HEARTBEAT]);
     let timeout = heartbeat.map_or(PollTimeout::NONE, |interval| interval.try_into().unwrap_or(PollTimeout::MAX));
     loop {
-        // The kernel sends no signal to a process that waits in `read`.
+        // Waits in `poll`, because the kernel does not send the SIGCONT to a process that is blocked in `read`.
         _ = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], timeout);
         let mut received = [0];
         match socket.read(&mut received) {

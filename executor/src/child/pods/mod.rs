@@ -53,18 +53,18 @@ pub(super) struct TaskPods {
 
 impl TaskPods {
     pub(super) fn new(
-        container: String,
+        mesos_container: String,
         volumes: Volumes,
         checkpoint: Checkpoint,
         saved: BTreeMap<TaskId, SavedPod>,
-        started: impl Fn(&TaskId) -> bool,
+        is_started: impl Fn(&TaskId) -> bool,
         restarted: bool,
     ) -> Self {
         let (bound, from_tasks): (Vec<_>, Vec<_>) =
-            saved.iter().filter(|(id, _)| started(id)).partition(|(_, pod)| pod.envelope.bound_by_api);
+            saved.iter().filter(|(id, _)| is_started(id)).partition(|(_, pod)| pod.envelope.bound_by_api);
         let from_tasks: Vec<_> = from_tasks.iter().map(|(_, pod)| pod.for_kubelet()).collect();
         let bound: Vec<_> = bound.into_iter().map(|(id, _)| id.clone()).collect();
-        let (source, snapshot) = MesosSource::open(container, &from_tasks);
+        let (source, snapshot) = MesosSource::open(mesos_container, &from_tasks);
         let mut pods = Self {
             spans: saved.iter().map(|(id, pod)| (id.clone(), span(id, pod))).collect(),
             pods: saved.into_iter().map(|(id, pod)| (id, with_redactor(pod))).collect(),
@@ -119,7 +119,7 @@ impl TaskPods {
         Ok(task_pod)
     }
 
-    /// For a task that has been started. An older revision changes nothing.
+    /// Updates a started task's pod in place. An older revision is ignored.
     pub(super) fn update_pod(&mut self, id: &TaskId, revision: u64, bundle: PodBundle) -> Result<(), Rejection> {
         let Some((pod, redactor)) = self.pods.get_mut(id).filter(|(pod, _)| pod.revision < revision) else {
             return Ok(());
@@ -180,14 +180,15 @@ impl TaskPods {
     fn handle_api_upsert(&mut self, bundle: PodBundle, tasks: &BTreeMap<TaskId, Task>) -> Vec<Event> {
         self.missing.remove(bundle.uid());
         let metadata = &bundle.pod().metadata;
-        // Only the bind needs the annotation, which the pod's owner is free to remove later.
-        let named = metadata.annotations.as_ref().and_then(|all| all.get(annotations::TASK_ID));
+        // The task ID annotation is checked only until the bind, since the pod's owner may remove it later.
+        let annotated_id = metadata.annotations.as_ref().and_then(|all| all.get(annotations::TASK_ID));
         let needs_no_bind = |task: &Task| task.pod().is_some_and(|task_pod| task_pod.bind_deadline.is_none());
-        let is_named = |id: &TaskId| named.is_some_and(|named| named == id.as_str());
-        let owner = task_of_api_pod(bundle.uid(), tasks).filter(|(id, task)| needs_no_bind(task) || is_named(id));
+        let is_annotated = |id: &TaskId| annotated_id.is_some_and(|annotated| annotated == id.as_str());
+        let owner = task_of_api_pod(bundle.uid(), tasks).filter(|(id, task)| needs_no_bind(task) || is_annotated(id));
         let Some(((id, task), (pod, _))) = owner.and_then(|owner| Some((owner, self.pods.get_mut(owner.0)?))) else {
             let phase = bundle.pod().status.as_ref().and_then(|status| status.phase.as_deref());
             let has_ended = matches!(phase, Some("Succeeded" | "Failed"));
+            // No task here runs this pod, so the kubelet gets it only to keep its logs.
             if !has_ended && self.finished.get(bundle.uid()) == Some(&true) {
                 self.send_api_pod(&as_failed(&bundle));
             } else if (self.awaits_first_list_after_restart() && has_ended) || self.has_api_pod(bundle.uid()) {
@@ -203,12 +204,12 @@ impl TaskPods {
         });
         pod.envelope.bundle = bundle;
         _ = self.checkpoint.save_pod(id, Some(pod)).inspect_err(|error| warn!("{error}"));
-        let running = pod.for_kubelet();
+        let kubelet_pod = pod.for_kubelet();
         if matches!(task.phase, TaskPhase::Queued(_)) {
             return [Event::Bound(id.clone())].into_iter().chain(deletion).collect();
         }
-        if !self.terminating.contains(running.uid()) {
-            self.send_api_pod(&running);
+        if !self.terminating.contains(kubelet_pod.uid()) {
+            self.send_api_pod(&kubelet_pod);
         }
         Vec::from_iter(deletion)
     }
@@ -216,7 +217,7 @@ impl TaskPods {
     fn handle_api_removal(&mut self, uid: PodUid, removal: Removal, tasks: &BTreeMap<TaskId, Task>) -> Option<Event> {
         if let Some((id, _)) = task_of_api_pod(&uid, tasks) {
             let stop = Event::PodDeleted(id.clone(), removal.clone());
-            // The task may already have its outcome and ignore the stop, so the pod is also removed directly.
+            // A task that already has its terminal status ignores the stop, so the pod is also removed directly.
             if self.api_pods.contains_key(&uid) {
                 self.remove(uid, removal);
             }
@@ -248,11 +249,11 @@ impl TaskPods {
 
     pub(super) fn start(&mut self, id: &TaskId) {
         let Some((pod, _)) = self.pods.get(id) else { return };
-        let running = pod.for_kubelet();
+        let kubelet_pod = pod.for_kubelet();
         if pod.envelope.bound_by_api {
-            self.send_api_pod(&running);
+            self.send_api_pod(&kubelet_pod);
         } else {
-            let update = self.source.add(&running);
+            let update = self.source.add(&kubelet_pod);
             self.enqueue(Source::Mesos, update);
         }
     }
@@ -284,7 +285,7 @@ impl TaskPods {
     }
 
     /// Forgets an ended task's pod, and removes its checkpoint and volume links. A bound pod stays with the kubelet.
-    pub(super) fn release(&mut self, id: &TaskId) {
+    pub(super) fn forget(&mut self, id: &TaskId) {
         self.spans.remove(id);
         for (uid, _) in Vec::from_iter(self.awaiting_bind.extract_if(.., |_, task| task == id)) {
             let removal = Removal { grace: Some(Duration::ZERO), reason: "it was not bound".to_owned() };
@@ -325,7 +326,7 @@ impl TaskPods {
         }
     }
 
-    /// A restarted child learns of its finished pods only from the API server.
+    /// Also true until a restarted child's first list, since only that brings its finished pods back.
     pub(super) fn may_have_api_pods(&self) -> bool {
         !self.api_pods.is_empty() || self.awaits_first_list_after_restart()
     }

@@ -28,7 +28,7 @@ impl Node {
 
     fn with_checkpoint(checkpoint: Checkpoint, restarted: bool) -> Self {
         let timeouts = Timeouts { disconnect: Duration::MAX, idle: None, shutdown: Duration::MAX };
-        let volumes = Volumes { sandbox: "/".into(), links: None };
+        let volumes = Volumes { sandbox: "/".into(), link_dir: None };
         let mut pods = TaskPods::new("c".into(), volumes, checkpoint, BTreeMap::new(), |_| false, restarted);
         pods.updates.clear();
         Self { pods, table: TaskTable::new(timeouts, 0, Now::default(), None, BTreeMap::new()) }
@@ -56,7 +56,7 @@ impl Node {
                 Action::StartPod(id) => self.pods.start(&id),
                 Action::RemovePod(uid, removal) => self.pods.remove(uid, removal),
                 Action::CloseOutput(id) => self.apply(Event::OutputClosed(id)),
-                Action::Release(id) => self.pods.release(&id),
+                Action::ForgetPod(id) => self.pods.forget(&id),
                 _ => {}
             }
         }
@@ -176,7 +176,7 @@ fn a_new_child_keeps_a_finished_pod_whose_end_was_never_stored_and_does_not_run_
     assert_eq!(first.watch_update(Update::Snapshot(vec![])), ["snapshot of 0"]);
     let running = || version(bound_to(TASK), "Running");
     first.watch_update(Update::Upsert(running()));
-    first.pods.release(&TASK.into());
+    first.pods.forget(&TASK.into());
 
     let mut next = Node::with_checkpoint(checkpoint.clone(), true).pods;
     next.handle_api_update(Update::Snapshot(vec![running()]), &BTreeMap::new());
