@@ -29,7 +29,7 @@ pub(crate) struct Admitter {
 
 /// The other pods on the node, against whose requests and host ports a new pod must fit.
 #[derive(Default)]
-pub(crate) struct Occupants<'a> {
+pub(crate) struct OtherPods<'a> {
     pub(crate) running: Vec<&'a Pod>,
     pub(crate) stopping: Vec<&'a Pod>,
     /// Orphans are still being stopped. Their specs are unknown, so they may hold any resource.
@@ -44,7 +44,7 @@ pub(crate) struct Admission {
 
 impl Admitter {
     /// `None` if the pod must wait for another to stop. An `adopted` pod was running before this kubelet started.
-    pub(crate) fn decide(&self, pod: &Pod, source: Source, adopted: bool, others: &Occupants<'_>) -> Option<Admission> {
+    pub(crate) fn decide(&self, pod: &Pod, source: Source, adopted: bool, others: &OtherPods<'_>) -> Option<Admission> {
         let from_api_server = source == Source::ApiServer;
         let review = if from_api_server { support::review_from_api_server(pod) } else { support::review(pod) };
         let decided = |result| Some(Admission { result, ignored_fields: Vec::new() });

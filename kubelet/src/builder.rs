@@ -23,7 +23,7 @@ pub struct NodeBuilder {
     pub network: Option<NetworkParts>,
 }
 
-/// What the caller supplies to the kubelet itself.
+/// For the kubelet's HTTPS API. With no API server, a trusted client certificate is enough to use it.
 pub struct ServerParts {
     pub listener: tokio::net::TcpListener,
     pub tls: watch::Receiver<ServerTls>,

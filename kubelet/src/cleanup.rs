@@ -94,8 +94,8 @@ pub async fn sweep(
     let mut pods = pod_dirs::list_own(node)?;
     pods.retain(|uid| crashes.response(uid) < CrashResponse::LeaveFiles);
     // Nothing restarts this process if it crashes, so pods that have caused a crash come last, one at a time.
-    let (risky, others): (Vec<_>, Vec<_>) = pods.into_iter().partition(|uid| crashes.count(uid) > 0);
-    for pods in others.chunks(CONCURRENT_REMOVALS).chain(risky.chunks(1)) {
+    let (crashed_before, others): (Vec<_>, Vec<_>) = pods.into_iter().partition(|uid| crashes.count(uid) > 0);
+    for pods in others.chunks(CONCURRENT_REMOVALS).chain(crashed_before.chunks(1)) {
         let removals = pods.iter().map(|uid| {
             crash::scope(uid.as_str(), async move {
                 if can_remove_files { remove_files(node, uid).await } else { volumes::tear_down(node, uid).await }

@@ -18,7 +18,7 @@ const RECORD: &str = "crashes.json";
 const VERSION: u32 = 1;
 const MAX_PODS: usize = 1000;
 const SINGLE_CRASH_TTL: SignedDuration = SignedDuration::from_hours(1);
-/// After this long a pod's crashes are forgotten, and the kubelet tries again to remove its remains.
+/// After this long a pod's crashes are forgotten, and the kubelet tries again to remove its files and containers.
 const TTL: SignedDuration = SignedDuration::from_hours(24);
 /// At this count the response is `KillOnly`. There is no further step, so later crashes are not blamed on the pod.
 const KILL_ONLY_COUNT: usize = 4;

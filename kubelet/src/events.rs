@@ -111,8 +111,8 @@ impl EventRecorder {
         let (metrics, NamespacedName { namespace, name }) = (&self.log.metrics, &self.pod);
         let probe = [("container", container), ("namespace", namespace), ("pod", name)];
         let probe = [&probe[..], &[(POD_UID, self.uid.as_str()), ("probe_type", kind)]].concat();
-        metrics.time("prober_probe_duration_seconds", &probe, took);
-        metrics.count("prober_probe_total", &[&probe[..], &[("result", result)]].concat());
+        metrics.observe("prober_probe_duration_seconds", &probe, took);
+        metrics.increment("prober_probe_total", &[&probe[..], &[("result", result)]].concat());
     }
 
     pub(crate) fn pull_progress(&self, image: &str, progress: PullProgress) {

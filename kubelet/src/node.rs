@@ -30,7 +30,7 @@ pub struct LocalNode {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct NodeFile {
     version: u32,
     key: String,
 }
@@ -105,20 +105,20 @@ impl LocalNode {
 }
 
 /// The key is derived from the host's name and the directory, so that a wiped directory finds its containers again. It
-/// is also stored, so that a renamed host does.
+/// is also stored, so that renaming the host does not change it.
 fn stored_key(root: &Path, host: &str) -> io::Result<String> {
     let path = root.join(NODE_FILE);
     // A crash of the machine can leave the file empty or truncated. It is then written again.
     let is_json = |bytes: &Vec<u8>| serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_ok();
     let Some(bytes) = ignore_not_found(fs::read(&path))?.filter(is_json) else {
         let digest = Sha256::new().chain_update(host).chain_update(root.as_os_str().as_bytes()).finalize();
-        let stored = Stored { version: 1, key: hex::encode(&digest[..6]) };
+        let stored = NodeFile { version: 1, key: hex::encode(&digest[..6]) };
         atomic_file::write_unsynced(&path, &serde_json::to_vec(&stored)?, 0o600)?;
         return Ok(stored.key);
     };
     match serde_json::from_slice(&bytes) {
-        Ok(Stored { version: 1, key }) if hex::decode(&key).is_ok_and(|key| key.len() == 6) => Ok(key),
-        Ok(Stored { version: version @ 2.., .. }) => {
+        Ok(NodeFile { version: 1, key }) if hex::decode(&key).is_ok_and(|key| key.len() == 6) => Ok(key),
+        Ok(NodeFile { version: version @ 2.., .. }) => {
             Err(io::Error::other(format!("node.json has version {version}, which needs a newer mesolet")))
         }
         _ => Err(io::Error::other("node.json is damaged; remove it to have it made again")),

@@ -18,7 +18,7 @@ type Data = BTreeMap<String, Vec<u8>>;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ObjectError {
     #[error("{} {name:?} not found", kind.to_string().to_lowercase())]
-    NotFound { kind: Kind, name: String },
+    NotFound { kind: ObjectKind, name: String },
     #[error("only a pod from an API server can have a token")]
     TokenNeedsApiServer,
     #[error("only a pod from an API server can have a claim")]
@@ -81,20 +81,20 @@ impl Objects for ReferencedObjects {
 
 /// The kinds of object from which a pod takes keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum ObjectKind {
     ConfigMap,
     /// A ConfigMap without its `binaryData`, which environment variables cannot use.
     ConfigMapText,
     Secret,
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for ObjectKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Secret { "Secret" } else { "ConfigMap" })
     }
 }
 
-impl Kind {
+impl ObjectKind {
     /// An optional object that is missing has no keys.
     pub(crate) async fn read(self, objects: &dyn Objects, name: &str, optional: Option<bool>) -> Result<Data> {
         let binary = |data: &Option<BTreeMap<String, ByteString>>| {

@@ -16,7 +16,7 @@ const MARKER: &str = ".mesolet";
 /// The upstream kubelet creates this in every pod's directory, and mesolet in none.
 const UPSTREAM_POD_ENTRY: &str = "plugins";
 /// Files that only the upstream kubelet writes to the root directory. Its other entries prove nothing, because the pods
-/// of drivers create them too, as `hostPath` volumes.
+/// of CSI drivers and device plugins create them too, as `hostPath` volumes.
 const UPSTREAM_STATE: [&str; 2] = ["cpu_manager_state", "memory_manager_state"];
 const UPSTREAM_SOCKET: &str = "pod-resources/kubelet.sock";
 

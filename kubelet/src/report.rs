@@ -67,10 +67,10 @@ pub struct ContainerLog {
 }
 
 #[derive(Default)]
-pub(crate) struct ReportStore(Mutex<Published>);
+pub(crate) struct ReportStore(Mutex<ReportState>);
 
 #[derive(Default)]
-struct Published {
+struct ReportState {
     latest: BTreeMap<PodUid, Arc<PodReport>>,
     subscribers: Vec<Weak<Inbox>>,
 }

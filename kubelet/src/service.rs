@@ -13,8 +13,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::admission::Admitter;
-use crate::cgroups::{self, PodTree};
-use crate::cluster::{self, Cluster, ClusterParts, NodeState};
+use crate::cgroups::{self, CgroupTree};
+use crate::cluster::{self, Cluster, ClusterParts, NodeStatusInputs};
 use crate::events::{EventLog, KubeletNotice, PodEvent};
 use crate::eviction::Evictor;
 use crate::gc::GarbageCollector;
@@ -32,6 +32,7 @@ use crate::{Crashes, Error, LocalNode, MachineInfo, NodePolicy, PodReport, PodRe
 /// How long a kubelet that is shutting down waits for the API server to accept the last statuses.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// What the caller supplies to the kubelet itself.
 pub struct KubeletParts {
     /// The caller holds the lock on its directory.
     pub node: LocalNode,
@@ -45,7 +46,6 @@ pub struct KubeletParts {
     pub cluster: Option<ClusterParts>,
 }
 
-/// For the kubelet's HTTPS API. With no API server, a trusted client certificate is enough to use it.
 /// A running kubelet. Dropping it has the effect of [`Self::detach`].
 pub struct Kubelet {
     pub(crate) deps: Arc<Dependencies>,
@@ -62,7 +62,7 @@ impl Kubelet {
         configure_process(node.options.oom_score_adj);
         let crashes = Arc::new(Crashes::open(node.root_dir()));
         cleanup::remove_other_incarnations(&node, runtime.as_ref()).await?;
-        let cgroups = Arc::new(PodTree::open(&node, runtime.info().cgroup_driver).await?);
+        let cgroups = Arc::new(CgroupTree::open(&node, runtime.info().cgroup_driver).await?);
         let (node, reports, metrics) = (Arc::new(node), Arc::<ReportStore>::default(), Arc::<Metrics>::default());
         let images = Images::new(node.clone(), runtime.clone(), settings.clone(), reports.clone(), metrics.clone());
         let deps = Arc::new(Dependencies {
@@ -162,7 +162,7 @@ async fn run(pods: PodLoop, inputs: Inputs, server: Arc<ServerState>, evictor: A
     let api_writer = deps.cluster.clone().map(|cluster| {
         let (node, runtime, settings) = (deps.node.clone(), deps.runtime.clone(), deps.settings.clone());
         let (policy, machine) = (deps.policy, deps.machine.clone());
-        let state = NodeState { node, policy, runtime, settings, machine, evictor: evictor.clone() };
+        let state = NodeStatusInputs { node, policy, runtime, settings, machine, evictor: evictor.clone() };
         let (notices, orphans_removed) = (deps.events.notices.subscribe(), pods.orphans_removed.clone());
         let writer = cluster::run(cluster, state, deps.reports.clone(), notices, orphans_removed, flush.clone());
         AbortOnDropHandle::new(tokio::spawn(writer))

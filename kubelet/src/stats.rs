@@ -86,7 +86,7 @@ impl DiskStats {
             let mut trees = vec![(TERMINATION_LOGS.to_owned(), pod_dir.join("containers"))];
             trees.extend(disk_volumes(&report.pod).map(|(name, _)| volume(name)));
             let measure = |sizes| measure_trees(trees, sizes);
-            for (name, size) in self.measurements.read((key(report), Part::Trees), measure).await {
+            for (name, size) in self.measurements.read((key(report), StoragePart::Directories), measure).await {
                 usage.too_deep.extend(size.too_deep.then(|| name.clone()));
                 usage.volumes.insert(name, if query.inodes { size.inodes } else { size.bytes });
             }
@@ -94,13 +94,14 @@ impl DiskStats {
             usage.total = usage.volumes.remove(TERMINATION_LOGS).unwrap_or_default();
             if !query.inodes {
                 usage.total += fs::metadata(pod_dir.join("etc-hosts")).map_or(0, |file| file.blocks() * 512);
-                // Only the log of each container's latest run counts, and it comes last.
+                // Only the log of each container's latest run counts. The logs are oldest first, so it overwrites the
+                // others.
                 usage.containers.extend(report.logs.iter().map(|log| (log.container.clone(), logs::size(&log.path).0)));
             }
         }
         if query.layers {
             let measure = |sizes| measure_layers(self.runtime.clone(), report.container_ids().collect(), sizes);
-            for (name, size) in self.measurements.read((key(report), Part::Layers), measure).await {
+            for (name, size) in self.measurements.read((key(report), StoragePart::Layers), measure).await {
                 *usage.containers.entry(name).or_default() += size.bytes;
             }
         }
@@ -142,14 +143,14 @@ type Sizes = BTreeMap<String, Size>;
 type PodKey = (PodUid, Option<jiff::Timestamp>);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Part {
-    Trees,
+enum StoragePart {
+    Directories,
     Layers,
 }
 
 /// At most one measurement of each part of a pod runs at a time.
 #[derive(Default)]
-pub(crate) struct Measurements(Mutex<BTreeMap<(PodKey, Part), Measurement>>);
+pub(crate) struct Measurements(Mutex<BTreeMap<(PodKey, StoragePart), Measurement>>);
 
 struct Measurement {
     /// The sender is dropped when the measurement ends. The measurement stops early if all receivers are dropped.
@@ -159,7 +160,7 @@ struct Measurement {
 }
 
 impl Measurements {
-    async fn read<F>(&self, key: (PodKey, Part), measure: impl FnOnce(watch::Sender<Sizes>) -> F) -> Sizes
+    async fn read<F>(&self, key: (PodKey, StoragePart), measure: impl FnOnce(watch::Sender<Sizes>) -> F) -> Sizes
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -243,13 +244,14 @@ mod tests {
         std::os::unix::fs::symlink(&outside, volume.join("link")).unwrap();
         fs::File::create(volume.join("sparse")).unwrap().set_len(1 << 30).unwrap();
         let measure = |sizes| measure_trees(vec![("v".to_owned(), volume)], sizes);
-        let size = Measurements::default().read((pod("u"), Part::Trees), measure).await["v"];
+        let size = Measurements::default().read((pod("u"), StoragePart::Directories), measure).await["v"];
         assert_eq!((size.bytes >> 20, size.inodes), (1, 5));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_slow_measurement_is_waited_for_once_and_its_result_is_kept() {
-        let (measurements, start, key) = (Measurements::default(), Instant::now(), (pod("u"), Part::Trees));
+        let (measurements, start, key) =
+            (Measurements::default(), Instant::now(), (pod("u"), StoragePart::Directories));
         let slow = |sizes: watch::Sender<Sizes>| async move {
             tokio::time::sleep(MAX_WAIT * 10).await;
             sizes.send_modify(|all| all.entry("v".to_owned()).or_default().bytes += 1);

@@ -1,20 +1,12 @@
 //! The manifests of one source, each at its last good version, and the pods that they define.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, DirBuilder};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
 
-use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_pod::manifest::{self, Diagnostic, File, Origin, Workload};
 use mesolet_pod::support::review;
 use mesolet_pod::{NamespacedName, PodBundle, PodExt, Problems, stable_uid, validate};
-use serde::{Deserialize, Serialize};
 
-use crate::{OpenError, Source};
-
-const STORE_VERSION: u32 = 1;
+use crate::Source;
 
 /// Where a source's pods run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,7 +46,7 @@ pub(crate) struct Catalog {
     scope: ManifestScope,
     entries: BTreeMap<String, Entry>,
     /// The manifest that each pod comes from. That manifest keeps the name if another one uses it too.
-    owners: BTreeMap<NamespacedName, String>,
+    pub(crate) owners: BTreeMap<NamespacedName, String>,
     /// Why the latest versions of manifests were rejected.
     rejections: Vec<String>,
 }
@@ -90,10 +82,10 @@ impl Catalog {
     }
 
     /// Records that the whole source cannot be read. Keeps only the manifests whose names start with `prefix`.
-    pub(crate) fn mark_unreadable(&mut self, prefix: &str, what: &str, cause: &str) {
+    pub(crate) fn mark_unreadable(&mut self, prefix: &str, location: &str, cause: &str) {
         self.entries.retain(|name, _| name.starts_with(prefix));
         let suffix = if self.entries.is_empty() { "" } else { " (its last good pods stay)" };
-        self.rejections = vec![format!("{}{suffix}", file_diagnostic(what, cause))];
+        self.rejections = vec![format!("{}{suffix}", file_diagnostic(location, cause))];
     }
 
     /// Changes nothing if the manifest is broken, or would make a running pod one that cannot run.
@@ -204,60 +196,6 @@ fn file_diagnostic(name: &str, cause: impl Into<String>) -> Diagnostic {
     Diagnostic::new(Origin { file: name.to_owned(), line: None }, cause)
 }
 
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-struct StoredManifests {
-    version: u32,
-    /// In hexadecimal, since a manifest need not be UTF-8.
-    manifests: BTreeMap<String, String>,
-    /// `Catalog::owners`, under the name that the stored format has for it.
-    holders: Vec<(NamespacedName, String)>,
-}
-
-/// A catalog on disk, so that no pod is stopped by a restart while its source is broken or unreachable.
-pub(crate) struct ManifestStore {
-    path: PathBuf,
-    on_disk: StoredManifests,
-}
-
-impl ManifestStore {
-    /// Restores the stored manifests into `catalog`.
-    pub(crate) fn open(directory: &Path, catalog: &mut Catalog) -> Result<Self, OpenError> {
-        let path = directory.join(format!("{}.json", catalog.source));
-        let unusable = |cause| OpenError::UnusableStore { path: path.clone(), cause };
-        DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(OpenError::at(directory))?;
-        let stored = match ignore_not_found(fs::read(&path)).map_err(OpenError::at(&path))? {
-            Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| unusable(error.into()))?,
-            None => StoredManifests { version: STORE_VERSION, ..StoredManifests::default() },
-        };
-        if stored.version != STORE_VERSION {
-            let cause = format!("it has version {}, and this mesolet reads {STORE_VERSION}", stored.version);
-            return Err(unusable(cause.into()));
-        }
-        let mut manifests = BTreeMap::new();
-        for (name, text) in &stored.manifests {
-            let bytes = hex::decode(text).map_err(|error| unusable(error.into()))?;
-            manifests.insert(name.clone(), ManifestRead::Bytes(bytes));
-        }
-        catalog.replace(manifests);
-        catalog.owners = stored.holders.iter().cloned().collect();
-        Ok(Self { path, on_disk: stored })
-    }
-
-    pub(crate) fn save(&mut self, catalog: &Catalog) -> io::Result<()> {
-        let stored = StoredManifests {
-            version: STORE_VERSION,
-            manifests: catalog.manifests().map(|(name, bytes)| (name.to_owned(), hex::encode(bytes))).collect(),
-            holders: catalog.owners.clone().into_iter().collect(),
-        };
-        if stored != self.on_disk {
-            // Manifests may hold Secrets.
-            atomic_file::write(&self.path, &serde_json::to_vec(&stored)?, 0o600)?;
-            self.on_disk = stored;
-        }
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
@@ -334,20 +272,5 @@ pub(crate) mod tests {
         let contents = read(&mut catalog, &[("a", &(pod("p", "one") + "  nodeName: n2"))]);
         assert_eq!(contents.pods[0].pod().pod_spec().node_name.as_deref(), Some("n1"));
         assert!(contents.warnings[0].contains("nodeName"), "{contents:?}");
-    }
-
-    #[test]
-    fn a_released_store_is_read_without_loss() {
-        let (dir, stored) = (
-            tempfile::tempdir().unwrap(),
-            include_str!("../../integration/fixtures/df55a1e/kubelet/sources/file.json"),
-        );
-        let path = dir.path().join("file.json");
-        fs::write(&path, stored).unwrap();
-        let mut catalog = Catalog::new(Source::File, ManifestScope::Node("node1".to_owned()));
-        ManifestStore::open(dir.path(), &mut catalog).unwrap();
-        fs::remove_file(&path).unwrap();
-        ManifestStore { path: path.clone(), on_disk: StoredManifests::default() }.save(&catalog).unwrap();
-        assert_eq!(fs::read_to_string(path).unwrap(), stored);
     }
 }

@@ -66,8 +66,8 @@ impl EtcdSource {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
         for server in self.servers.iter().cycle() {
             let Err(status) = self.list_and_watch(server, &updates, &mut backoff).await;
-            let what = format!("etcd at {}:{}", server.host, server.port);
-            let scan = Scan::Failed { prefix: self.prefix.clone(), what, cause: cause(&status) };
+            let location = format!("etcd at {}:{}", server.host, server.port);
+            let scan = Scan::Failed { keep_prefix: self.prefix.clone(), location, cause: cause(&status) };
             if self.publisher.publish(scan, &updates).await.is_err() {
                 return;
             }

@@ -105,9 +105,9 @@ fn scan(path: &Path) -> Scan {
 /// If the path was a single file, removing it removes its pods. A directory that vanishes may only have been unmounted,
 /// so its pods stay.
 fn failed_scan(path: &Path, error: &io::Error) -> Scan {
-    let what = path.to_string_lossy().into_owned();
-    let prefix = if error.kind() == io::ErrorKind::NotFound { format!("{what}/") } else { what.clone() };
-    Scan::Failed { prefix, what, cause: format!("cannot be read: {error}") }
+    let location = path.to_string_lossy().into_owned();
+    let keep_prefix = if error.kind() == io::ErrorKind::NotFound { format!("{location}/") } else { location.clone() };
+    Scan::Failed { keep_prefix, location, cause: format!("cannot be read: {error}") }
 }
 
 /// Marks the files that differ between two scans, or that a writer has not yet closed.

@@ -8,7 +8,8 @@
 //! | `apiserver` | The pods that an API server has bound to a node. |
 //! | `file`, `url`, `etcd`, `push` | The sources of manifests. Each passes what it reads to a `publisher`. |
 //! | `publisher` | Updates the `catalog`, and sends a snapshot when the pods change. |
-//! | `catalog` | The last good version of each manifest, and the pods that they define. Also kept on disk. |
+//! | `catalog` | The last good version of each manifest, and the pods that they define. |
+//! | `store` | Keeps the catalog on disk. |
 //! | `error` | Why a source of manifests cannot be opened. |
 
 mod apiserver;
@@ -20,6 +21,7 @@ mod merge;
 mod mesos;
 mod publisher;
 mod push;
+mod store;
 mod update;
 mod url;
 

@@ -38,7 +38,8 @@ impl MesosSource {
         Update::Upsert(self.register(bundle))
     }
 
-    /// Refuses a removed pod, and a change to an immutable field. Resources are one, since Mesos cannot resize a task.
+    /// Refuses a removed pod, and a change to an immutable field. Resources are immutable, since Mesos cannot resize a
+    /// task.
     pub fn update(&mut self, bundle: &PodBundle) -> Result<Update, RefusedUpdate> {
         match self.immutable_digests.get(bundle.uid()) {
             None => Err(RefusedUpdate::NotRunning),
@@ -66,7 +67,7 @@ impl MesosSource {
             for env in regular.chain(spec.ephemeral_containers.iter_mut().flatten().map(|it| &mut it.env)) {
                 let env = env.get_or_insert_default();
                 env.retain(|variable| variable.name != CONTAINER_UUID);
-                // First, so that the pod's own variables can refer to it.
+                // The variable goes first, so that the pod's own variables can refer to it.
                 let value = Some(self.container_uuid.clone());
                 env.insert(0, EnvVar { name: CONTAINER_UUID.to_owned(), value, ..EnvVar::default() });
             }

@@ -11,15 +11,16 @@ use tokio::sync::Mutex;
 use tokio::sync::mpsc::error::SendError;
 use tokio::sync::mpsc::{self, OwnedPermit};
 
-use crate::catalog::{Catalog, ManifestRead, ManifestStore, SourceContents};
+use crate::catalog::{Catalog, ManifestRead, SourceContents};
+use crate::store::ManifestStore;
 use crate::{ManifestScope, OpenError, Source, Update};
 
-/// The result of reading a whole source once. After a failure, the stored manifests whose names start with `prefix` are
-/// kept, and the others are removed. `what` names the source in the error message.
+/// The result of reading a whole source once. After a failure, the stored manifests whose names start with
+/// `keep_prefix` are kept, and the others are removed. `location` names the source in the error message.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Scan {
     Found(BTreeMap<String, ManifestRead>),
-    Failed { prefix: String, what: String, cause: String },
+    Failed { keep_prefix: String, location: String, cause: String },
 }
 
 #[derive(Clone)]
@@ -74,7 +75,9 @@ impl PublisherState {
     fn apply_scan(&mut self, scan: Scan) -> SourceContents {
         match scan {
             Scan::Found(reads) => self.catalog.replace(reads),
-            Scan::Failed { prefix, what, cause } => self.catalog.mark_unreadable(&prefix, &what, &cause),
+            Scan::Failed { keep_prefix, location, cause } => {
+                self.catalog.mark_unreadable(&keep_prefix, &location, &cause)
+            }
         }
         let mut contents = self.catalog.contents();
         if let Some(Err(error)) = self.store.as_mut().map(|store| store.save(&self.catalog)) {
@@ -152,7 +155,7 @@ pub(crate) mod tests {
     async fn a_source_that_has_never_answered_sends_no_snapshot() {
         let (sender, mut updates) = mpsc::channel(4);
         let publisher = Publisher::new(Source::Url, ManifestScope::Cluster, None).unwrap();
-        let failed = Scan::Failed { prefix: "u".into(), what: "u".into(), cause: "away".into() };
+        let failed = Scan::Failed { keep_prefix: "u".into(), location: "u".into(), cause: "away".into() };
         assert!(publisher.publish(failed, &sender).await.is_ok());
         assert!(updates.try_recv().is_err());
         assert!(publisher.publish(Scan::Found(BTreeMap::new()), &sender).await.is_ok());

@@ -98,7 +98,9 @@ impl UrlSource {
         let name = || self.redacted_url.clone();
         match self.fetch().await {
             Ok(bytes) => Scan::Found([(name(), ManifestRead::Bytes(bytes))].into()),
-            Err(cause) => Scan::Failed { prefix: name(), what: name(), cause: format!("cannot be fetched: {cause}") },
+            Err(cause) => {
+                Scan::Failed { keep_prefix: name(), location: name(), cause: format!("cannot be fetched: {cause}") }
+            }
         }
     }
 

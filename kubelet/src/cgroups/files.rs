@@ -90,7 +90,8 @@ impl Hierarchies {
             set("memory", "memory.swap.max", "0".to_owned()).or_else(ignore_gone)?;
         } else {
             set("cpu", "cpu.shares", limits.shares.to_string())?;
-            // The kernel checks quota over period against the children's at each write, so lift it for a new period.
+            // At each write the kernel checks the ratio of quota to period against the child cgroups' ratios, so remove
+            // the quota before changing the period.
             if let Some(quota) = limits.quota
                 && read_number(&self.dir("cpu", cgroup).join("cpu.cfs_period_us")) != Some(quota.period_micros)
             {

@@ -10,7 +10,7 @@ use crate::MachineInfo;
 
 const MIN_SHARES: u64 = 2;
 const MAX_SHARES: u64 = 1 << 18;
-/// Also the kernel's default, which the cgroups beside the tree have.
+/// This is also the kernel's default `cpu.shares`, which the tree's sibling cgroups have.
 const SHARES_PER_CPU: u64 = 1024;
 const MIN_QUOTA_MICROS: u64 = 1000;
 const GUARANTEED_OOM_SCORE: i32 = -997;
@@ -58,8 +58,8 @@ impl Limits {
 
     pub(super) fn of_pod(pod: &Pod, settings: &CgroupConfig) -> Self {
         let limit = |resource, default: Quantity| {
-            let contained = || settings.contain_pods.then(|| requests_as_limit(pod, resource).unwrap_or(default));
-            requests::pod_limit(pod, resource).or_else(contained).filter(|limit| !limit.is_zero())
+            let implicit_limit = || settings.contain_pods.then(|| requests_as_limit(pod, resource).unwrap_or(default));
+            requests::pod_limit(pod, resource).or_else(implicit_limit).filter(|limit| !limit.is_zero())
         };
         Self {
             quota: quota(limit(CPU, Quantity::from_milli(settings.contain_cpu.0)), settings),
@@ -70,7 +70,7 @@ impl Limits {
     }
 }
 
-/// The most memory that all pods together may use. `None` until the machine's is known.
+/// The most memory that all pods together may use. `None` until the machine's memory is known.
 pub(crate) fn memory_ceiling(machine: &MachineInfo, config: &CgroupConfig) -> Option<Bytes> {
     config.pods_memory_ceiling.into_iter().chain([machine.allocatable.memory]).filter(|bytes| bytes.0 > 0).min()
 }
@@ -129,8 +129,8 @@ fn oom_score(pod: &Pod, container: &Container, capacity: Bytes) -> i32 {
                 own = own.max(pod.containers().iter().map(request).min().unwrap_or(0));
             }
             let claimed = pod.all_containers().map(request).fold(0, u64::saturating_add);
-            let of_pod = requests::pod_level_request(pod, MEMORY).unwrap_or_default().whole();
-            own = own.saturating_add(of_pod.saturating_sub(claimed) / pod.all_containers().count().max(1) as u64);
+            let pod_level = requests::pod_level_request(pod, MEMORY).unwrap_or_default().whole();
+            own = own.saturating_add(pod_level.saturating_sub(claimed) / pod.all_containers().count().max(1) as u64);
             let thousandths = (u128::from(own) * 1000 / u128::from(capacity.0.max(1))).min(1000) as i32;
             (1000 - thousandths).clamp(1000 + GUARANTEED_OOM_SCORE, 999)
         }

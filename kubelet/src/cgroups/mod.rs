@@ -62,7 +62,7 @@ pub(crate) trait PodCgroups: Send + Sync {
     async fn restore_oom_groups(&self);
 }
 
-pub(crate) struct PodTree {
+pub(crate) struct CgroupTree {
     files: Arc<Hierarchies>,
     name: CgroupName,
     /// The limits last set on the cgroup of each of `CLASSES`. The cgroup of the guaranteed pods is the tree itself.
@@ -70,7 +70,7 @@ pub(crate) struct PodTree {
 }
 
 #[async_trait]
-impl PodCgroups for PodTree {
+impl PodCgroups for CgroupTree {
     fn list(&self) -> BTreeSet<PodUid> {
         let classes = CLASSES.map(|class| self.name.qos_class(class).path());
         let dirs = classes.iter().flat_map(|class| self.files.existing(class)).flat_map(|class| children(&class));
@@ -144,7 +144,7 @@ impl PodCgroups for PodTree {
     }
 }
 
-impl PodTree {
+impl CgroupTree {
     /// Creates the tree if it does not exist.
     pub(crate) async fn open(node: &LocalNode, driver: CgroupDriver) -> io::Result<Self> {
         let tree = Self::locate(node, driver)?;
@@ -173,11 +173,11 @@ impl PodTree {
     }
 
     /// The limit on process IDs that the kernel and the cgroups above the tree set; `None` with no pids controller.
-    /// Pods get a fraction of it, or one pod could keep the kubelet, the runtime and all others from starting anything.
+    /// Pods get only a fraction of it, so that they cannot use up the PIDs of the kubelet, the runtime or other pods.
     fn pid_capacity(&self) -> Option<u64> {
         let (tree, pids_max) = (self.name.path(), |cgroup: &Path| self.files.dir("pids", cgroup).join("pids.max"));
-        let of_kernel = ["pid_max", "threads-max"].map(|name| Path::new("/proc/sys/kernel").join(name));
-        let limits = tree.ancestors().skip(1).map(pids_max).chain(of_kernel).filter_map(|file| read_number(&file));
+        let kernel_limits = ["pid_max", "threads-max"].map(|name| Path::new("/proc/sys/kernel").join(name));
+        let limits = tree.ancestors().skip(1).map(pids_max).chain(kernel_limits).filter_map(|file| read_number(&file));
         if pids_max(&tree).exists() { limits.min() } else { None }
     }
 
@@ -201,7 +201,8 @@ impl PodTree {
                 files.enable_controllers(&path)?;
                 files.apply(&path, &limits)?;
             }
-            // The kernel refuses if more is in memory and swap already, which must not keep a pod from being adopted.
+            // The kernel refuses a limit below the current use of memory plus swap. Only warn, so that the pod is still
+            // adopted.
             if let Some(Err(error)) = limits.memory.filter(|_| !files.v2).map(|bytes| files.limit_swap(&path, bytes)) {
                 tracing::warn!("a memory limit does not cover swap: {error}");
             }
@@ -237,7 +238,7 @@ impl PodTree {
 /// Kills every process of the node's pods at once, under either driver, with no help from the runtime.
 pub(crate) async fn kill_all(node: &LocalNode) -> io::Result<()> {
     for driver in DRIVERS {
-        let tree = PodTree::locate(node, driver)?;
+        let tree = CgroupTree::locate(node, driver)?;
         tree.retry_busy(&tree.name, Hierarchies::kill).await?;
     }
     Ok(())
@@ -247,7 +248,7 @@ pub(crate) async fn kill_all(node: &LocalNode) -> io::Result<()> {
 pub(crate) async fn destroy(node: &LocalNode) -> io::Result<()> {
     let mut result = Ok(());
     for driver in DRIVERS {
-        let tree = PodTree::locate(node, driver)?;
+        let tree = CgroupTree::locate(node, driver)?;
         result = result.and(tree.remove_cgroup(&tree.name).await);
     }
     result

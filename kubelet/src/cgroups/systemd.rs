@@ -31,7 +31,7 @@ const MEMBER: u8 = 3;
 const ERROR_NAME: u8 = 4;
 const SIGNATURE: u8 = 8;
 
-/// The error is systemd's refusal. A return value is discarded.
+/// systemd's reply to a method call, without its return value.
 type Reply = Result<(), MethodError>;
 
 #[derive(Debug, PartialEq, Eq)]

@@ -45,7 +45,7 @@ pub(super) async fn sync(node_name: &str, client: &Client, mut latest: LatestRep
         if report.removal.is_some() {
             let mirror = stored.as_ref().filter(|stored| mirrored_uid(&stored.pod) == Some(report.uid.as_str()));
             let Some(mirror) = mirror else { return };
-            match retry.check(&report, "delete its mirror pod", delete(client, &mirror.pod).await).await {
+            match retry.back_off_on_error(&report, "delete its mirror pod", delete(client, &mirror.pod).await).await {
                 Some(()) => return,
                 None => continue,
             }
@@ -55,7 +55,7 @@ pub(super) async fn sync(node_name: &str, client: &Client, mut latest: LatestRep
                 Some(stored) => update(client, &report, stored).await,
                 None => create(node_name, client, &report).await.map(|created| stored = created),
             };
-            if retry.check(&report, "write its mirror pod", result).await.is_none() {
+            if retry.back_off_on_error(&report, "write its mirror pod", result).await.is_none() {
                 continue;
             }
         }

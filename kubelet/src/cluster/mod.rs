@@ -3,7 +3,8 @@
 //!
 //! - `node`: the Node's status and Lease.
 //! - `status`: each pod's status and final deletion. `mirror`: the same for pods from other sources.
-//! - `objects`: a pod's ConfigMaps, Secrets, Services, tokens and claims. `cache`: the watches behind the first three.
+//! - `objects`: a pod's ConfigMaps, Secrets, Services and claims. `cache`: the watches behind the first three.
+//! - `tokens`: a pod's service-account tokens.
 //! - `addresses`: finds pods in a pod CIDR that the Node has lost.
 
 pub(crate) mod addresses;
@@ -12,16 +13,19 @@ mod mirror;
 mod node;
 mod objects;
 mod status;
+mod tokens;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
 use kube::Client;
 use mesolet_config::ApiClientConfig;
+use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
-use mesolet_kubeapi::{Connection, Rate};
+use mesolet_kubeapi::{Connection, Rate, status_code};
 use mesolet_pod::PodUid;
 use mesolet_podsource::Source;
 use tokio::sync::broadcast::error::RecvError;
@@ -29,7 +33,7 @@ use tokio::sync::{broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
 use self::cache::{ObjectCache, SharedCaches};
-pub(crate) use self::node::NodeState;
+pub(crate) use self::node::NodeStatusInputs;
 pub(crate) use self::objects::ApiObjects;
 use crate::report::ReportStore;
 use crate::sync::WatchExt;
@@ -65,7 +69,7 @@ impl Cluster {
 /// cancelled. Once `finish` is cancelled, it writes the last statuses and returns.
 pub(crate) async fn run(
     cluster: Arc<Cluster>,
-    state: NodeState,
+    state: NodeStatusInputs,
     reports: Arc<ReportStore>,
     notices: broadcast::Receiver<KubeletNotice>,
     orphans_removed: CancellationToken,
@@ -131,4 +135,16 @@ async fn sync_pods(node_name: &str, mut reports: PodReports, client: &Client, fi
     }
     drop(senders);
     writers.count().await;
+}
+
+/// Retries a call that gets a 403, because the Node authorizer sees a pod's binding slightly later than the node does.
+async fn retry_forbidden<T, F: Future<Output = kube::Result<T>>>(call: impl Fn() -> F) -> kube::Result<T> {
+    let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
+    for _ in 0..8 {
+        match call().await {
+            Err(error) if status_code(&error) == Some(403) => tokio::time::sleep(backoff.next_delay()).await,
+            result => return result,
+        }
+    }
+    call().await
 }

@@ -50,7 +50,7 @@ impl WatchedNode {
 }
 
 /// What the Node's status is computed from.
-pub(crate) struct NodeState {
+pub(crate) struct NodeStatusInputs {
     pub(crate) node: Arc<crate::LocalNode>,
     pub(crate) policy: NodePolicy,
     pub(crate) runtime: Arc<dyn Runtime>,
@@ -59,7 +59,7 @@ pub(crate) struct NodeState {
     pub(crate) evictor: Arc<Evictor>,
 }
 
-pub(super) async fn sync(state: &NodeState, cluster: &Cluster, recorder: &Recorder) {
+pub(super) async fn sync(state: &NodeStatusInputs, cluster: &Cluster, recorder: &Recorder) {
     let about = || InvolvedObject::Node(state.node.name.clone());
     let record_event = |reason, message| recorder.record(Event { about: about(), warning: false, reason, message });
     record_event("Starting", "Starting kubelet.".to_owned());
@@ -85,10 +85,10 @@ pub(super) async fn sync(state: &NodeState, cluster: &Cluster, recorder: &Record
     tokio::join!(follow, renew_lease(state, cluster, watched.clone()), writer.run(watched, record_event));
 }
 
-async fn renew_lease(state: &NodeState, cluster: &Cluster, mut watched: watch::Receiver<WatchedNode>) {
+async fn renew_lease(state: &NodeStatusInputs, cluster: &Cluster, mut watched: watch::Receiver<WatchedNode>) {
     let (mut failing, mut last_version) = (false, None);
     while let Ok(Some(uid)) = watched.wait_for(|node| node.uid().is_some()).await.map(|node| node.uid()) {
-        // Not the rate-limited client: a busy node must not appear dead.
+        // Lease renewals bypass the rate limit, so that a busy node does not appear dead.
         let client = cluster.parts.connection.client(mesolet_kubeapi::Rate::UNLIMITED);
         let renewed = timeout(lease::RENEWAL_PERIOD, lease::renew(&client, &state.node.name, &uid)).await;
         if let (Ok(Err(error)), false) = (&renewed, failing) {
@@ -106,7 +106,7 @@ async fn renew_lease(state: &NodeState, cluster: &Cluster, mut watched: watch::R
 }
 
 struct StatusWriter<'a> {
-    state: &'a NodeState,
+    state: &'a NodeStatusInputs,
     cluster: &'a Cluster,
     api: &'a Api<Node>,
     /// Set when the watch lists the Node again. etcd may have been restored meanwhile, which would undo `last_write`.
@@ -247,8 +247,8 @@ impl StatusWriter<'_> {
 
     fn status_without_conditions(&self, node: &Node, images: Option<Vec<Image>>) -> Value {
         let (state, machine, runtime) = (self.state, self.state.machine.current(), self.state.runtime.info());
-        let reports_all = state.policy.report_disk_and_addresses;
-        let disk = nix::sys::statvfs::statvfs(state.node.root_dir()).ok().filter(|_| reports_all);
+        let reports_disk_and_addresses = state.policy.report_disk_and_addresses;
+        let disk = nix::sys::statvfs::statvfs(state.node.root_dir()).ok().filter(|_| reports_disk_and_addresses);
         let [capacity, allocatable] = [machine.capacity, machine.allocatable].map(|amounts| {
             let mut list = BTreeMap::from([
                 ("cpu", Quantity::from_milli(amounts.cpus.0).to_string()),
@@ -277,7 +277,7 @@ impl StatusWriter<'_> {
                 "systemUUID": read("/sys/class/dmi/id/product_uuid"),
             },
         });
-        if reports_all || node.status.as_ref().is_none_or(|status| status.addresses.is_none()) {
+        if reports_disk_and_addresses || node.status.as_ref().is_none_or(|status| status.addresses.is_none()) {
             let address = |kind, address| json!({"type": kind, "address": address});
             let (ip, name) = (state.node.ip.to_string(), state.node.name.clone());
             status["addresses"] = json!([address("InternalIP", ip), address("Hostname", name), {"$patch": "replace"}]);

@@ -36,7 +36,8 @@ pub(super) type LatestReport = watch::Receiver<Arc<PodReport>>;
 
 pub(super) async fn sync(client: &Client, mut latest: LatestReport) {
     let first = latest.borrow().pod.clone();
-    // If the pod was already terminal when this kubelet first saw it, the stored status is the better one.
+    // If the pod was already terminal when this kubelet first saw it, keep the stored status: this kubelet may no
+    // longer know how the containers exited.
     let writes_status = !is_terminal(&first);
     let (mut stored, mut retry) = (ApiServerPod::new(first), WriteRetry::default());
     loop {
@@ -50,7 +51,7 @@ pub(super) async fn sync(client: &Client, mut latest: LatestReport) {
             }
             Ok(!exists || finished)
         };
-        match retry.check(&report, "write its status", write.await).await {
+        match retry.back_off_on_error(&report, "write its status", write.await).await {
             Some(true) => return,
             Some(false) if latest.changed().await.is_err() => return,
             _ => {}
@@ -118,7 +119,12 @@ impl Default for WriteRetry {
 
 impl WriteRetry {
     /// Returns the value of a success. After a failure, waits for the backoff and returns `None`.
-    pub(super) async fn check<T>(&mut self, report: &PodReport, action: &str, result: kube::Result<T>) -> Option<T> {
+    pub(super) async fn back_off_on_error<T>(
+        &mut self,
+        report: &PodReport,
+        action: &str,
+        result: kube::Result<T>,
+    ) -> Option<T> {
         let error = match result {
             Ok(value) => {
                 *self = Self::default();

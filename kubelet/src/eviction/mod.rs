@@ -18,9 +18,9 @@ use mesolet_pod::requests;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use self::pressure::{Condition, Pressure, Readings, Shortage};
+use self::pressure::{Pressure, PressureCondition, Readings, Shortage};
 pub(crate) use self::victims::Eviction;
-use crate::cgroups::{self, PodTree, Usage};
+use crate::cgroups::{self, CgroupTree, Usage};
 use crate::gc::{GarbageCollector, Trigger};
 use crate::machine::HostMemory;
 use crate::metrics::Metrics;
@@ -39,7 +39,7 @@ const CONCURRENT_MEASUREMENTS: usize = 16;
 pub(crate) struct Evictor {
     pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(crate) machine: watch::Receiver<MachineInfo>,
-    pub(crate) cgroups: Arc<PodTree>,
+    pub(crate) cgroups: Arc<CgroupTree>,
     pub(crate) disk: Arc<DiskStats>,
     pub(crate) pressure: Mutex<Pressure>,
     pub(crate) gc: GarbageCollector,
@@ -69,7 +69,7 @@ impl Evictor {
     async fn watch_memory_and_pids(&self) {
         loop {
             let (mut shortages, interval) = self.check_node();
-            shortages.retain(|shortage| pressure::condition(shortage.signal) != Condition::Disk);
+            shortages.retain(|shortage| pressure::condition(shortage.signal) != PressureCondition::Disk);
             if !self.evict_one(&shortages).await {
                 sleep(interval).await;
             }
@@ -77,7 +77,7 @@ impl Evictor {
     }
 
     async fn watch_disks(&self) {
-        let is_disk = |shortage: &Shortage| pressure::condition(shortage.signal) == Condition::Disk;
+        let is_disk = |shortage: &Shortage| pressure::condition(shortage.signal) == PressureCondition::Disk;
         let disk_shortages = || Vec::from_iter(self.check_node().0.into_iter().filter(is_disk));
         loop {
             let mut shortages = disk_shortages();
@@ -122,7 +122,7 @@ impl Evictor {
             let pods = stream::iter(self.running()).map(|report| self.read_pod(report, shortage.signal));
             let pods: Vec<_> = pods.buffered(CONCURRENT_MEASUREMENTS).collect().await;
             if let Some(eviction) = victims::for_shortage(shortage, &pods, &self.settings.current().eviction) {
-                self.metrics.count("kubelet_evictions", &[("eviction_signal", shortage.signal.name())]);
+                self.metrics.increment("kubelet_evictions", &[("eviction_signal", shortage.signal.name())]);
                 self.evict_and_wait(eviction).await;
                 return true;
             }

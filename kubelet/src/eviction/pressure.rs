@@ -15,13 +15,13 @@ pub(super) const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 pub(super) type Readings = BTreeMap<Signal, Availability>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Condition {
+pub(super) enum PressureCondition {
     Memory,
     Disk,
     Pid,
 }
 
-impl Condition {
+impl PressureCondition {
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Memory => "MemoryPressure",
@@ -31,11 +31,11 @@ impl Condition {
     }
 }
 
-pub(super) fn condition(signal: Signal) -> Condition {
+pub(super) fn condition(signal: Signal) -> PressureCondition {
     match signal {
-        Signal::Memory | Signal::PodsMemory => Condition::Memory,
-        Signal::NodeFs | Signal::ImageFs | Signal::NodeInodes | Signal::ImageInodes => Condition::Disk,
-        Signal::Pids => Condition::Pid,
+        Signal::Memory | Signal::PodsMemory => PressureCondition::Memory,
+        Signal::NodeFs | Signal::ImageFs | Signal::NodeInodes | Signal::ImageInodes => PressureCondition::Disk,
+        Signal::Pids => PressureCondition::Pid,
     }
 }
 
@@ -62,13 +62,13 @@ pub(crate) struct Pressure {
     /// When each threshold was crossed. The key is its signal, and whether it is soft.
     crossed: BTreeMap<(Signal, bool), Instant>,
     /// The conditions that are true, each with when one of its thresholds was last seen crossed.
-    last_seen: BTreeMap<Condition, Instant>,
+    last_seen: BTreeMap<PressureCondition, Instant>,
 }
 
 impl Pressure {
     /// Updates the conditions, and returns the shortages, the most urgent first.
     pub(super) fn update(&mut self, now: Instant, readings: &Readings, config: &EvictionConfig) -> Vec<Shortage> {
-        let hard = hard(config).into_iter().map(|(signal, amounts)| (signal, amounts, false));
+        let hard = hard_thresholds(config).into_iter().map(|(signal, amounts)| (signal, amounts, false));
         let soft = config.eviction_soft.iter().flat_map(enabled).map(|(signal, amounts)| (signal, amounts, true));
         let before = std::mem::take(&mut self.crossed);
         let mut shortages = Vec::new();
@@ -93,12 +93,12 @@ impl Pressure {
         shortages
     }
 
-    pub(super) fn conditions(&self) -> BTreeSet<Condition> {
+    pub(super) fn conditions(&self) -> BTreeSet<PressureCondition> {
         self.last_seen.keys().copied().collect()
     }
 
     pub(super) fn admit(&self, pod: &Pod) -> Result<(), PodError> {
-        let only_memory = self.last_seen.keys().all(|condition| *condition == Condition::Memory);
+        let only_memory = self.last_seen.keys().all(|condition| *condition == PressureCondition::Memory);
         let tolerates = || pod.pod_spec().tolerations.iter().flatten().any(tolerates_memory_pressure);
         let exempt = || is_critical(pod) || only_memory && (QosClass::of(pod) != QosClass::BestEffort || tolerates());
         if self.last_seen.is_empty() || exempt() {
@@ -120,12 +120,12 @@ fn tolerates_memory_pressure(toleration: &Toleration) -> bool {
 /// priorities, would nearly always act first.
 pub(super) fn check_interval(readings: &Readings, max: Duration) -> Duration {
     const FASTEST_GROWTH_PER_SECOND: u64 = 256 << 20;
-    let memory = readings.iter().filter(|(signal, _)| condition(**signal) == Condition::Memory);
+    let memory = readings.iter().filter(|(signal, _)| condition(**signal) == PressureCondition::Memory);
     let seconds = memory.map(|(_, reading)| (reading.available / FASTEST_GROWTH_PER_SECOND).max(1));
     seconds.map(Duration::from_secs).fold(max, Duration::min)
 }
 
-/// Only an API server turns a class into a number, so the two built-in classes are resolved here for other pods.
+/// Only an API server resolves `priorityClassName`, so the two built-in classes are resolved here for other pods.
 pub(super) fn priority(pod: &Pod) -> i32 {
     pod.pod_spec().priority.unwrap_or(match pod.pod_spec().priority_class_name.as_deref() {
         Some("system-node-critical") => CRITICAL_PRIORITY + 1000,
@@ -143,7 +143,7 @@ fn threshold(amounts: &[Amount], capacity: u64) -> u64 {
     amounts.iter().map(|amount| amount.of(capacity)).min().unwrap_or(0)
 }
 
-fn hard(config: &EvictionConfig) -> BTreeMap<Signal, Vec<Amount>> {
+fn hard_thresholds(config: &EvictionConfig) -> BTreeMap<Signal, Vec<Amount>> {
     let mut thresholds = config.eviction_hard.as_ref().map_or_else(default_hard, enabled);
     // The threshold on the host's memory applies to the cgroup of all pods too, but takes at most a tenth of it.
     if let Some(amounts) = thresholds.get(&Signal::Memory) {
@@ -159,8 +159,8 @@ fn enabled(thresholds: &Thresholds) -> BTreeMap<Signal, Vec<Amount>> {
     enabled.map(|(signal, amount)| (*signal, vec![*amount])).collect()
 }
 
-/// Upstream's defaults, except that a disk with 2 GiB free is never short. The machine is shared, and evicting pods
-/// seldom frees what fills nine tenths of a large disk.
+/// Upstream's defaults, except that a disk with 2 GiB free is never under pressure. The machine is shared, and evicting
+/// pods seldom frees what fills nine tenths of a large disk.
 fn default_hard() -> BTreeMap<Signal, Vec<Amount>> {
     use Amount::{Percent, Quantity};
     BTreeMap::from([
@@ -217,7 +217,7 @@ mod tests {
 
     #[test]
     fn memory_pressure_refuses_only_best_effort_pods_and_no_pressure_refuses_a_critical_one() {
-        let admitted = |conditions: &[Condition]| {
+        let admitted = |conditions: &[PressureCondition]| {
             let last_seen = conditions.iter().map(|condition| (*condition, Instant::now())).collect();
             let pressure = Pressure { last_seen, ..Pressure::default() };
             [
@@ -229,8 +229,8 @@ mod tests {
             .map(|spec| pressure.admit(&serde_json::from_value(json!({"spec": spec})).unwrap()).is_ok())
         };
         assert_eq!(admitted(&[]), [true; 4]);
-        assert_eq!(admitted(&[Condition::Memory]), [false, true, true, true]);
-        assert_eq!(admitted(&[Condition::Memory, Condition::Disk]), [false, false, false, true]);
+        assert_eq!(admitted(&[PressureCondition::Memory]), [false, true, true, true]);
+        assert_eq!(admitted(&[PressureCondition::Memory, PressureCondition::Disk]), [false, false, false, true]);
     }
 
     #[test]
@@ -243,7 +243,7 @@ mod tests {
     }
 
     fn hard_from(flag: &str) -> BTreeMap<Signal, Vec<Amount>> {
-        hard(&settings(&[("eviction-hard", flag)]))
+        hard_thresholds(&settings(&[("eviction-hard", flag)]))
     }
 
     #[test]

@@ -40,7 +40,7 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
     let (victim, usage) = pods
         .iter()
         .filter(|(report, _)| !is_critical(&report.pod))
-        // Requests may add up to the memory limit of all pods, so at that limit a pod within its request stays.
+        // Requests alone may fill the pods' shared memory limit, so that signal evicts only pods above their request.
         .filter(|pod| shortage.signal != Signal::PodsMemory || excess(pod) > 0)
         .min_by_key(|pod| (requestable && excess(pod) <= 0, priority(&pod.0.pod), Reverse(excess(pod))))?;
 

@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use super::credentials::PullSecret;
 
 const VERSION: u32 = 1;
-/// For each image and repository. A pod whose hash was dropped only has to pull again.
+/// The most credential hashes kept for each image and repository. A pod whose hash was dropped pulls again.
 const MAX_HASHES: usize = 200;
 /// How long a runtime may continue a pull after its caller has gone.
 const ABANDONED_PULL_TIMEOUT: SignedDuration = SignedDuration::from_secs(60);

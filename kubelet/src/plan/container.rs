@@ -62,8 +62,8 @@ pub(super) struct Run {
     /// How long after this run's exit the next may begin.
     pub(super) backoff: Duration,
     pub(super) state: ContainerState,
-    /// The number of start calls that the runtime did not refuse. Even while the container shows as created, any of
-    /// them may have run it.
+    /// The number of start calls that the runtime did not refuse. Any of them may have started the container, even
+    /// while the runtime still reports it as created.
     pub(super) unconfirmed_starts: u32,
     /// Its `postStart` hook has yet to begin.
     pub(super) post_start_due: bool,
@@ -81,7 +81,7 @@ pub(super) struct StopRequest {
     /// The message of the `Killing` event.
     pub(super) message: String,
     /// Restart the container whatever its exit code.
-    pub(super) replace: bool,
+    pub(super) restart: bool,
     /// Whether the `Killing` event is recorded and the `preStop` hook has begun.
     pub(super) begun: bool,
     /// When the stop call in progress will kill the container.
@@ -131,7 +131,7 @@ impl TrackedContainer {
     }
 
     /// The current run, if it has or may have a process.
-    pub(super) fn alive(&self) -> Option<&Run> {
+    pub(super) fn live_run(&self) -> Option<&Run> {
         self.current.as_ref().filter(|run| run.state != ContainerState::Created && run.exit().is_none())
     }
 
@@ -176,7 +176,7 @@ impl TrackedContainer {
             (_, RestartPolicy::Never) => false,
             _ => exit.code != 0,
         };
-        !restarts && !run.is_replaced()
+        !restarts && !run.must_restart()
     }
 
     /// How long after the last run's exit the next may begin.
@@ -213,8 +213,8 @@ impl Run {
         self.state != ContainerState::Created || self.unconfirmed_starts > 0
     }
 
-    pub(super) fn is_replaced(&self) -> bool {
-        self.stop.as_ref().is_some_and(|stop| stop.replace)
+    pub(super) fn must_restart(&self) -> bool {
+        self.stop.as_ref().is_some_and(|stop| stop.restart)
     }
 
     /// Whether the runtime shows that its process began.
@@ -245,8 +245,8 @@ impl Run {
     }
 
     /// The first request sets the message. A later one can only shorten the deadline.
-    pub(super) fn request_stop(&mut self, deadline: Timestamp, message: String, replace: bool) {
-        let stop = self.stop.get_or_insert(StopRequest { deadline, message, replace, ..StopRequest::default() });
+    pub(super) fn request_stop(&mut self, deadline: Timestamp, message: String, restart: bool) {
+        let stop = self.stop.get_or_insert(StopRequest { deadline, message, restart, ..StopRequest::default() });
         stop.deadline = stop.deadline.min(deadline);
     }
 }

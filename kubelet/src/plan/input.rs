@@ -12,7 +12,9 @@ use super::container::ContainerKind::Sidecar;
 use super::container::{Run, TrackedContainer};
 use super::step::{RetryPolicy, RetryState, after};
 use super::stop::is_active;
-use super::{Action, Cause, Hook, Input, Observation, Operation, Planner, ProbeKind, Recovered, RuntimeId, Sandbox};
+use super::{
+    Action, Hook, Input, Observation, Operation, Planner, ProbeKind, Recovered, RuntimeId, Sandbox, TerminationCause,
+};
 use crate::labels::ContainerLabels;
 use crate::pod_error::{PodError, Reason};
 use crate::{Stage, api_pod};
@@ -24,18 +26,20 @@ impl Planner {
     pub(crate) fn handle_input(&mut self, input: Input, now: Timestamp) {
         match input {
             Input::Admitted(Ok(())) => self.admitted = true,
-            Input::Admitted(Err(error)) => self.terminate(Cause::Rejected(error), self.pod.grace_period(), now),
+            Input::Admitted(Err(error)) => {
+                self.terminate(TerminationCause::Rejected(error), self.pod.grace_period(), now)
+            }
             Input::Updated(pod) => self.handle_update(pod),
             Input::ObjectsChanged => self.prepare_again(),
             Input::ResizeRequested(requested) => self.resize_requested = requested,
             Input::Removed(removal) => {
-                self.terminate(Cause::Removed, removal.grace.unwrap_or(self.pod.grace_period()), now);
+                self.terminate(TerminationCause::Removed, removal.grace.unwrap_or(self.pod.grace_period()), now);
                 self.removal.get_or_insert(removal);
             }
             Input::Evicted(eviction) => {
                 self.fail(PodError::new(Reason::Evicted, eviction.message), eviction.disruption, eviction.grace, now);
             }
-            Input::AddressLost(ip) if !self.ips.contains(&ip) || self.sandbox().is_none() => {}
+            Input::AddressLost(ip) if !self.ips.contains(&ip) || self.ready_sandbox().is_none() => {}
             Input::AddressLost(ip) => {
                 self.sandboxes.values_mut().for_each(|sandbox| sandbox.ready = false);
                 let message = format!("The node's pod CIDR has changed, so {ip} no longer leads to the pod");
@@ -49,7 +53,7 @@ impl Planner {
                 self.listing.end(false, RetryPolicy::NODE_FAILURE, now);
                 self.needs_relist = true;
             }
-            Input::Prepared(succeeded) => {
+            Input::Prepared { succeeded } => {
                 self.preparation.end(succeeded, RetryPolicy::POD_FAILURE, now);
                 self.prepared |= succeeded;
                 self.needs_prepare |= !succeeded;
@@ -70,16 +74,16 @@ impl Planner {
             }
             Input::EarlySandboxStarted => (self.sandbox_creation.in_progress, self.has_early_sandbox) = (true, true),
             Input::SandboxCancelled => self.sandbox_creation = RetryState::default(),
-            Input::SandboxRemoved(id, true) => _ = self.sandboxes.remove(&id),
-            Input::SandboxStopped(id, succeeded) | Input::SandboxRemoved(id, succeeded) => {
+            Input::SandboxRemoved { id, succeeded: true } => _ = self.sandboxes.remove(&id),
+            Input::SandboxStopped { id, succeeded } | Input::SandboxRemoved { id, succeeded } => {
                 let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
                 sandbox.teardown.end(succeeded, RetryPolicy::NODE_FAILURE, now);
                 sandbox.ready = false;
                 sandbox.stopped |= succeeded;
             }
-            Input::Pulled(container, image, result) => self.handle_pulled(&container, &image, result, now),
-            Input::Created(container, result) => self.handle_created(&container, result, now),
-            Input::Started(name, id, result, observed) => {
+            Input::Pulled { container, spec_image, result } => self.handle_pulled(&container, &spec_image, result, now),
+            Input::Created { container, result } => self.handle_created(&container, result, now),
+            Input::Started { container: name, id, result, observed } => {
                 let Some(container) = self.container_named(&name) else { return };
                 if let (Err(Error::Failed(_)), Some(run)) = (&result, container.run_mut(&id)) {
                     run.unconfirmed_starts = run.unconfirmed_starts.saturating_sub(1);
@@ -94,7 +98,7 @@ impl Planner {
                 let error = result.err().filter(|_| !run.is_some_and(|run| run.has_started()));
                 self.set_start_error(&name, error.map(|error| PodError::new(Reason::RunContainerError, error)));
             }
-            Input::Discarded(id, succeeded) => {
+            Input::Discarded { id, succeeded } => {
                 let Some(container) = self.container_by_id(&id) else { return };
                 container.creation.end(succeeded, RetryPolicy::NODE_FAILURE, now);
                 if succeeded && let Some(run) = container.run_mut(&id) {
@@ -102,9 +106,9 @@ impl Planner {
                     self.handle_missing_container(&id, now);
                 }
             }
-            Input::HookEnded(id, hook, passed) => self.handle_hook_ended(&id, hook, passed, now),
-            Input::Stopped(id, observation) => {
-                if let Some(observation) = observation {
+            Input::HookEnded { id, hook, succeeded } => self.handle_hook_ended(&id, hook, succeeded, now),
+            Input::Stopped { id, observed } => {
+                if let Some(observation) = observed {
                     self.observe(observation, now);
                 }
                 // If the container is still running, the stop call is retried.
@@ -113,8 +117,8 @@ impl Planner {
                     stop.kill_at = None;
                 }
             }
-            Input::Released(succeeded) => self.handle_cleanup(succeeded, Stage::Released, now),
-            Input::CleanedUp(succeeded) => self.handle_cleanup(succeeded, Stage::Gone, now),
+            Input::Released { succeeded } => self.handle_cleanup(succeeded, Stage::Released, now),
+            Input::CleanedUp { succeeded } => self.handle_cleanup(succeeded, Stage::Gone, now),
         }
     }
 
@@ -196,7 +200,7 @@ impl Planner {
         let (attempt, created) = (labels.attempt, status.created);
         let new = Sandbox { attempt, created, ready: true, stopped: false, teardown: RetryState::default() };
         self.sandboxes.entry(status.id.clone()).or_insert(new).ready &= status.ready;
-        if self.sandbox() == Some(&status.id) {
+        if self.ready_sandbox() == Some(&status.id) {
             self.ips = if self.pod.uses_host_network() { self.config.node_ips.clone() } else { status.ips };
         }
     }
@@ -204,16 +208,16 @@ impl Planner {
     /// Results arrive in any order, so a run's state only moves forward.
     fn observe_container(&mut self, labels: ContainerLabels, status: ContainerStatus) {
         self.started = self.started.min(labels.pod_started);
-        let Some(of_run) = labels.run else { return };
+        let Some(run_labels) = labels.run else { return };
         // Keep the stored status's probe results, so that a kubelet restart does not take the pod out of its Services.
         let stored = api_pod::container_statuses(self.pod.status.as_ref())
             .find(|it| it.container_id.as_ref().is_some_and(|id| id.ends_with(&status.id.0)))
             .map(|it| (it.started == Some(true), it.ready));
         let (passed_startup, passed_readiness) = stored.unwrap_or_default();
-        let Some(container) = self.container_named(&of_run.container) else { return };
+        let Some(container) = self.container_named(&run_labels.container) else { return };
         if let Some(run) = container.run_mut(&status.id) {
             let was_created = run.state == ContainerState::Created;
-            if progress(&status.state) > progress(&run.state) {
+            if state_rank(&status.state) > state_rank(&run.state) {
                 run.state = status.state;
             }
             // A start call that got no answer has succeeded after all.
@@ -223,11 +227,11 @@ impl Planner {
             return;
         }
         container.insert(Run {
-            sandbox: of_run.sandbox,
-            spec_image: of_run.image,
+            sandbox: run_labels.sandbox,
+            spec_image: run_labels.image,
             image: status.image,
             image_id: status.image_id,
-            backoff: of_run.backoff,
+            backoff: run_labels.backoff,
             passed_startup,
             passed_readiness,
             ..Run::new(&status.id.0, labels.attempt, status.created, status.state)
@@ -285,16 +289,16 @@ impl Planner {
         }
     }
 
-    fn handle_hook_ended(&mut self, id: &ContainerId, hook: Hook, passed: bool, now: Timestamp) {
+    fn handle_hook_ended(&mut self, id: &ContainerId, hook: Hook, succeeded: bool, now: Timestamp) {
         let deadline = after(now, self.pod.grace_period());
         let Some(container) = self.container_by_id(id) else { return };
         let name = container.name().to_owned();
         let Some(run) = container.current.as_mut().filter(|run| run.hook == Some(hook)) else { return };
         run.hook = None;
         // The hook's own output may hold secrets, so events leave it out.
-        if !passed && hook == Hook::PreStop {
+        if !succeeded && hook == Hook::PreStop {
             self.queued.push(Action::warning(Some(&name), "FailedPreStopHook", "PreStopHook failed"));
-        } else if !passed {
+        } else if !succeeded {
             run.request_stop(deadline, "FailedPostStartHook".to_owned(), false);
             // The hook stays recorded, so that the status never shows the container as running.
             run.hook = Some(Hook::PostStart);
@@ -316,18 +320,18 @@ impl Planner {
             ProbeKind::Liveness => ("liveness", &container.spec.liveness_probe),
         };
         let own_grace = spec.as_ref().and_then(|spec| u64::try_from(spec.termination_grace_period_seconds?).ok());
-        let replace = policy != RestartPolicy::Never || container.kind == Sidecar;
+        let restart = policy != RestartPolicy::Never || container.kind == Sidecar;
         let (noun, suffix) = match container.kind {
             Sidecar => ("Init container", ""),
-            _ => ("Container", if replace { ", will be restarted" } else { "" }),
+            _ => ("Container", if restart { ", will be restarted" } else { "" }),
         };
         let message = format!("{noun} {} failed {probe_name} probe{suffix}", container.spec.name);
-        run.request_stop(after(now, own_grace.map_or(pod_grace, Duration::from_secs)), message, replace);
+        run.request_stop(after(now, own_grace.map_or(pod_grace, Duration::from_secs)), message, restart);
     }
 }
 
 /// Orders the states through which a container moves.
-fn progress(state: &ContainerState) -> u8 {
+fn state_rank(state: &ContainerState) -> u8 {
     match state {
         ContainerState::Created => 0,
         ContainerState::Running { .. } => 1,

@@ -37,27 +37,62 @@ pub(crate) enum Input {
         passed: bool,
     },
 
-    // The results of actions, with `false` or `None` for a failure. The first `String` is a container's name.
+    // The results of actions.
+    /// `None` if the listing failed.
     Listed(Option<Vec<Observation>>),
-    Prepared(bool),
+    Prepared {
+        succeeded: bool,
+    },
     /// Every volume can be used, but some could not be brought up to date.
     VolumeRefreshFailed,
     SandboxRan(Result<Observation, PodError>),
     /// The sandbox was cancelled before the runtime was called.
     SandboxCancelled,
-    SandboxStopped(SandboxId, bool),
-    SandboxRemoved(SandboxId, bool),
-    /// The second `String` is the image as the spec named it when the pull began.
-    Pulled(String, String, Result<Image, PodError>),
-    Created(String, Result<Observation, PodError>),
-    /// With the container's state after the call; `None` if it could not be read.
-    Started(String, ContainerId, mesolet_runtime::Result<()>, Option<Observation>),
-    Discarded(ContainerId, bool),
-    HookEnded(ContainerId, Hook, bool),
-    /// With the container's state after the call; `None` if it could not be read.
-    Stopped(ContainerId, Option<Observation>),
-    Released(bool),
-    CleanedUp(bool),
+    SandboxStopped {
+        id: SandboxId,
+        succeeded: bool,
+    },
+    SandboxRemoved {
+        id: SandboxId,
+        succeeded: bool,
+    },
+    /// `spec_image` is the image as the spec named it when the pull began.
+    Pulled {
+        container: String,
+        spec_image: String,
+        result: Result<Image, PodError>,
+    },
+    Created {
+        container: String,
+        result: Result<Observation, PodError>,
+    },
+    /// `observed` is the container's state after the call; `None` if it could not be read.
+    Started {
+        container: String,
+        id: ContainerId,
+        result: mesolet_runtime::Result<()>,
+        observed: Option<Observation>,
+    },
+    Discarded {
+        id: ContainerId,
+        succeeded: bool,
+    },
+    HookEnded {
+        id: ContainerId,
+        hook: Hook,
+        succeeded: bool,
+    },
+    /// `observed` is the container's state after the call; `None` if it could not be read.
+    Stopped {
+        id: ContainerId,
+        observed: Option<Observation>,
+    },
+    Released {
+        succeeded: bool,
+    },
+    CleanedUp {
+        succeeded: bool,
+    },
 }
 
 /// The state of one sandbox or container, as the runtime reported it.

@@ -125,11 +125,11 @@ struct PodTermination {
     deadline: Timestamp,
     /// Kill the containers with no grace period at all.
     immediate: bool,
-    cause: Cause,
+    cause: TerminationCause,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Cause {
+enum TerminationCause {
     /// The containers' exit codes decide the phase.
     Finished,
     /// The pod's source removed it.
@@ -200,7 +200,7 @@ impl Planner {
     pub(crate) fn running(&self) -> BTreeSet<RuntimeId> {
         let sandboxes = self.sandboxes.iter().filter(|(_, sandbox)| sandbox.ready);
         let sandboxes = sandboxes.map(|(id, _)| RuntimeId::Sandbox(id.clone()));
-        let runs = self.containers.iter().filter_map(TrackedContainer::alive);
+        let runs = self.containers.iter().filter_map(TrackedContainer::live_run);
         sandboxes.chain(runs.map(|run| RuntimeId::Container(run.id.clone()))).collect()
     }
 
@@ -247,7 +247,7 @@ impl Planner {
     }
 
     /// The sandbox in which containers start: the newest one, if it is ready.
-    fn sandbox(&self) -> Option<&SandboxId> {
+    fn ready_sandbox(&self) -> Option<&SandboxId> {
         let (id, newest) = self.sandboxes.iter().max_by_key(|(_, sandbox)| sandbox.attempt)?;
         (newest.ready && !newest.teardown.in_progress).then_some(id)
     }

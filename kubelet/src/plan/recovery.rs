@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::container::{ContainerKind, LOST_REASON, Run, TrackedContainer};
 use super::step::after;
-use super::{Cause, Planner, PodTermination};
+use super::{Planner, PodTermination, TerminationCause};
 use crate::{Stage, api_pod};
 
 /// This is a stored format: later versions may only add fields.
@@ -98,10 +98,10 @@ impl Planner {
         let containers: BTreeMap<_, _> = self.containers.iter().filter_map(runs).collect();
         let termination = self.termination.as_ref().and_then(|termination| {
             let failure = match &termination.cause {
-                Cause::Finished => None,
-                Cause::Failed(failure) => Some(failure.clone()),
+                TerminationCause::Finished => None,
+                TerminationCause::Failed(failure) => Some(failure.clone()),
                 // After a restart, the source or admission repeats these causes if they still hold.
-                Cause::Removed | Cause::Rejected(_) => return None,
+                TerminationCause::Removed | TerminationCause::Rejected(_) => return None,
             };
             Some(SavedTermination { deadline: termination.deadline, immediate: termination.immediate, failure })
         });
@@ -115,7 +115,7 @@ impl Planner {
     /// Runs before any input, so that no later cause replaces the saved one.
     pub(super) fn restore_termination(&mut self) {
         let Some(Recovered::Checkpoint(Checkpoint { termination: Some(saved), .. })) = &self.recovered else { return };
-        let cause = saved.failure.clone().map_or(Cause::Finished, Cause::Failed);
+        let cause = saved.failure.clone().map_or(TerminationCause::Finished, TerminationCause::Failed);
         self.termination = Some(PodTermination { deadline: saved.deadline, immediate: saved.immediate, cause });
         self.stage = Stage::Stopping;
     }
@@ -217,7 +217,7 @@ impl SavedRun {
             image_id: run.image_id.clone(),
             backoff_seconds: run.backoff.as_secs(),
             state,
-            replace: run.is_replaced(),
+            replace: run.must_restart(),
             post_start_due: run.post_start_due,
         }
     }

@@ -32,7 +32,7 @@ impl Planner {
 
         // Images are pulled concurrently, and while the sandbox starts. Containers first start in the order of the
         // spec, each after the `postStart` hook of the one before.
-        let sandbox = self.sandbox().cloned();
+        let sandbox = self.ready_sandbox().cloned();
         let mut earlier_is_starting = false;
         for index in self.due_to_run(sandbox.as_ref()) {
             let container = &self.containers[index];
@@ -43,18 +43,19 @@ impl Planner {
             let first_try = !container.pull.has_failed() && !container.creation.has_failed();
             let is_busy = container.pull.in_progress || container.creation.in_progress;
             earlier_is_starting |= first_start && first_try && is_busy;
-            earlier_is_starting |= container.alive().is_some_and(|run| run.hook == Some(Hook::PostStart));
+            earlier_is_starting |= container.live_run().is_some_and(|run| run.hook == Some(Hook::PostStart));
         }
     }
 
     /// The index of the init container or sidecar that all later containers wait for.
     pub(super) fn blocking_init_container(&self, sandbox: Option<&SandboxId>) -> Option<usize> {
-        let reached = self.containers.iter().rposition(|it| it.kind != Ephemeral && it.ran_in(sandbox)).unwrap_or(0);
-        (reached..self.containers.len()).find(|&index| {
+        let last_run_index =
+            self.containers.iter().rposition(|it| it.kind != Ephemeral && it.ran_in(sandbox)).unwrap_or(0);
+        (last_run_index..self.containers.len()).find(|&index| {
             let container = &self.containers[index];
-            let replaced = container.last_started().is_some_and(Run::is_replaced);
+            let must_restart = container.last_started().is_some_and(Run::must_restart);
             match container.kind {
-                Init => !(container.ran_in(sandbox) && container.has_succeeded() && !replaced),
+                Init => !(container.ran_in(sandbox) && container.has_succeeded() && !must_restart),
                 Sidecar => !(container.ran_in(sandbox) && container.is_started()),
                 Regular | Ephemeral => false,
             }
@@ -63,11 +64,11 @@ impl Planner {
 
     /// The indices of the containers that should be running now.
     fn due_to_run(&self, sandbox: Option<&SandboxId>) -> Vec<usize> {
-        let (blocker, policy) = (self.blocking_init_container(sandbox), self.pod.restart_policy());
+        let (blocking_init, policy) = (self.blocking_init_container(sandbox), self.pod.restart_policy());
         let is_due = |index: usize, container: &TrackedContainer| match container.kind {
-            Init => blocker == Some(index) && !(container.ran_in(sandbox) && container.is_finished(policy)),
-            Sidecar => blocker.is_none_or(|blocker| index <= blocker),
-            Regular => blocker.is_none() && !container.is_finished(policy),
+            Init => blocking_init == Some(index) && !(container.ran_in(sandbox) && container.is_finished(policy)),
+            Sidecar => blocking_init.is_none_or(|blocking_init| index <= blocking_init),
+            Regular => blocking_init.is_none() && !container.is_finished(policy),
             // An ephemeral container may mount a volume that is still being set up.
             Ephemeral => container.last_started().is_none() && !self.needs_prepare && !self.preparation.in_progress,
         };
@@ -100,9 +101,9 @@ impl Planner {
     }
 
     fn stop_outdated_containers(&mut self, step: &mut PlanStep) {
-        let (sandbox, restarts) = (self.sandbox().cloned(), self.pod.restart_policy() != RestartPolicy::Never);
+        let (sandbox, restarts) = (self.ready_sandbox().cloned(), self.pod.restart_policy() != RestartPolicy::Never);
         let deadline = after(step.now, self.pod.grace_period());
-        for container in self.containers.iter_mut().filter(|it| it.alive().is_some()) {
+        for container in self.containers.iter_mut().filter(|it| it.live_run().is_some()) {
             let (name, image) = (container.name().to_owned(), container.spec_image().to_owned());
             let Some(run) = &mut container.current else { continue };
             if Some(&run.sandbox) != sandbox.as_ref() {
@@ -117,7 +118,7 @@ impl Planner {
 
     fn run_sandbox(&mut self, step: &mut PlanStep) {
         let all_stopped = self.sandboxes.values().all(|sandbox| sandbox.stopped);
-        let none_running = self.containers.iter().all(|it| it.alive().is_none() && !it.creation.in_progress);
+        let none_running = self.containers.iter().all(|it| it.live_run().is_none() && !it.creation.in_progress);
         if all_stopped && none_running && self.sandbox_creation.begin(step) {
             if self.next_sandbox_attempt > 0 {
                 let message = "Pod sandbox changed, it will be killed and re-created.";
@@ -130,7 +131,7 @@ impl Planner {
     /// Takes the next step towards running one container. Without a `sandbox`, it only pulls the image.
     fn start_container(&mut self, index: usize, sandbox: Option<&SandboxId>, step: &mut PlanStep) {
         let container = &mut self.containers[index];
-        if container.alive().is_some() || container.creation.in_progress {
+        if container.live_run().is_some() || container.creation.in_progress {
             return;
         }
         // A container that was created but not started is started now, or discarded if it is outdated.
@@ -149,7 +150,7 @@ impl Planner {
         let sandbox = sandbox.and_then(|id| Some((id.clone(), self.sandboxes.get(id)?.attempt)));
         let mut target = None;
         if let Some(name) = &self.containers[index].target {
-            target = self.containers.iter().find(|it| it.name() == name).and_then(|it| Some(it.alive()?.id.clone()));
+            target = self.containers.iter().find(|it| it.name() == name).and_then(|it| Some(it.live_run()?.id.clone()));
             if target.is_none() {
                 let message = format!("unable to find target container {name}");
                 self.containers[index].waiting = Some(PodError::new(Reason::CreateContainerConfigError, message));

@@ -8,7 +8,7 @@ use mesolet_runtime::{ContainerState, Exit};
 
 use super::container::ContainerKind::{self, Ephemeral, Init, Regular, Sidecar};
 use super::container::{LOST_REASON, Run, TrackedContainer};
-use super::{Cause, Planner};
+use super::{Planner, TerminationCause};
 use crate::Stage;
 
 /// The total size of the termination messages of a pod's containers.
@@ -33,12 +33,12 @@ impl Planner {
             ..Default::default()
         };
         let (reason, message) = match self.cause() {
-            Some(Cause::Rejected(error)) if phase == Phase::Failed => {
+            Some(TerminationCause::Rejected(error)) if phase == Phase::Failed => {
                 let message = Some(format!("Pod was rejected: {}", error.message));
                 return api::PodStatus { reason: Some(error.reason.as_str().to_owned()), message, ..base };
             }
-            Some(Cause::Failed(failure)) => (Some(failure.reason.clone()), Some(failure.message.clone())),
-            Some(Cause::Removed) if self.was_disrupted() && phase == Phase::Failed => {
+            Some(TerminationCause::Failed(failure)) => (Some(failure.reason.clone()), Some(failure.message.clone())),
+            Some(TerminationCause::Removed) if self.was_disrupted() && phase == Phase::Failed => {
                 (Some("Terminated".to_owned()), self.removal.as_ref().map(|removal| removal.reason.clone()))
             }
             _ => (None, None),
@@ -66,25 +66,26 @@ impl Planner {
         }
     }
 
-    fn cause(&self) -> Option<&Cause> {
+    fn cause(&self) -> Option<&TerminationCause> {
         self.termination.as_ref().map(|termination| &termination.cause)
     }
 
     /// Whether the pod was removed although its API server still wants it. Then even a clean exit is a failure.
     fn was_disrupted(&self) -> bool {
         let wanted = self.config.from_api_server && self.pod.metadata.deletion_timestamp.is_none();
-        wanted && self.cause() == Some(&Cause::Removed)
+        wanted && self.cause() == Some(&TerminationCause::Removed)
     }
 
     /// A terminal phase tells others that the pod's resources are free, so it is reported only once no container runs.
     fn phase(&self) -> Phase {
         let mut regular = self.containers.iter().filter(|it| it.kind == Regular);
         if self.stage >= Stage::Stopped {
-            let by_exit_codes = matches!(self.cause(), Some(Cause::Finished | Cause::Removed)) && !self.was_disrupted();
+            let by_exit_codes = matches!(self.cause(), Some(TerminationCause::Finished | TerminationCause::Removed))
+                && !self.was_disrupted();
             let succeeded = by_exit_codes && regular.all(|it| it.has_succeeded());
             return if succeeded { Phase::Succeeded } else { Phase::Failed };
         }
-        let init_runs = self.containers.iter().any(|it| it.kind == Init && it.alive().is_some());
+        let init_runs = self.containers.iter().any(|it| it.kind == Init && it.live_run().is_some());
         if !init_runs && regular.all(has_run) { Phase::Running } else { Phase::Pending }
     }
 
@@ -95,7 +96,7 @@ impl Planner {
         // The API server lets no container leave a terminated state that the restart policy makes final.
         let is_final = container.kind != Init && container.is_finished(self.pod.restart_policy());
         let may_restart = !is_final && self.termination.is_none();
-        let will_restart = may_restart && (shown.is_some_and(Run::is_replaced) || container.waiting.is_some());
+        let will_restart = may_restart && (shown.is_some_and(Run::must_restart) || container.waiting.is_some());
         let (state, last_run) = match shown {
             Some(run) if run.exit().is_some() && !will_restart => (ended(run), previous),
             Some(run) if run.exit().is_some() => (Some(self.waiting(container)), shown),
@@ -168,13 +169,13 @@ impl Planner {
 
     fn update_conditions(&mut self, phase: Phase, now: Timestamp) {
         let serving = self.containers.iter().filter(|it| matches!(it.kind, Sidecar | Regular));
-        let unready = serving.filter(|it| !it.is_ready() || self.sandbox().is_none());
+        let unready = serving.filter(|it| !it.is_ready() || self.ready_sandbox().is_none());
         let ready = match phase {
             Phase::Succeeded => condition(false, Some("PodCompleted"), None),
             Phase::Failed => condition(false, Some("PodFailed"), None),
             _ => true_if_none(unready.map(|it| it.name()).collect(), "ContainersNotReady", "unready"),
         };
-        let has_sandbox = self.sandbox().is_some() && self.shows_sandbox() && self.stage < Stage::Stopped;
+        let has_sandbox = self.ready_sandbox().is_some() && self.shows_sandbox() && self.stage < Stage::Stopped;
         let mut conditions = vec![
             ("PodReadyToStartContainers", condition(has_sandbox, None, None)),
             ("Initialized", self.initialized(phase)),
@@ -183,7 +184,7 @@ impl Planner {
             ("PodScheduled", condition(true, None, None)),
         ];
         let disruption = match self.cause() {
-            Some(Cause::Failed(failure)) if failure.disruption => Some(&failure.message),
+            Some(TerminationCause::Failed(failure)) if failure.disruption => Some(&failure.message),
             _ => self.removal.as_ref().filter(|_| phase == Phase::Failed && self.was_disrupted()).map(|it| &it.reason),
         };
         if let Some(message) = disruption {

@@ -8,7 +8,7 @@ use mesolet_pod::{PodExt, RestartPolicy};
 use super::container::ContainerKind::{Init, Regular, Sidecar};
 use super::container::TrackedContainer;
 use super::step::{PlanStep, RetryState, after, between};
-use super::{Action, Cause, Hook, Operation, Planner, PodFailure, PodTermination};
+use super::{Action, Hook, Operation, Planner, PodFailure, PodTermination, TerminationCause};
 use crate::pod_error::{PodError, Reason};
 use crate::{Stage, api_pod};
 
@@ -17,10 +17,10 @@ const MIN_GRACE: Duration = Duration::from_secs(2);
 
 impl Planner {
     /// The first call sets the cause, and a later one can only shorten the deadline. Zero grace kills at once.
-    pub(super) fn terminate(&mut self, cause: Cause, grace: Duration, now: Timestamp) {
+    pub(super) fn terminate(&mut self, cause: TerminationCause, grace: Duration, now: Timestamp) {
         let deadline = after(now, grace);
         if self.termination.is_none() {
-            if let Cause::Rejected(error) = &cause {
+            if let TerminationCause::Rejected(error) = &cause {
                 self.queued.push(Action::warning(None, error.reason.as_str(), error.message.clone()));
             }
             self.stage = Stage::Stopping;
@@ -36,7 +36,7 @@ impl Planner {
             self.queued.push(event(None, error.reason.as_str(), error.message.clone()));
         }
         let failure = PodFailure { reason: error.reason.as_str().to_owned(), message: error.message, disruption };
-        self.terminate(Cause::Failed(failure), grace, now);
+        self.terminate(TerminationCause::Failed(failure), grace, now);
     }
 
     /// Ends the pod if its containers have finished or its `activeDeadlineSeconds` has passed.
@@ -46,7 +46,7 @@ impl Planner {
         let seconds = self.pod.pod_spec().active_deadline_seconds.and_then(|seconds| u64::try_from(seconds).ok());
         let deadline = seconds.map(|seconds| after(self.started, Duration::from_secs(seconds)));
         if self.has_finished() {
-            self.terminate(Cause::Finished, grace, step.now);
+            self.terminate(TerminationCause::Finished, grace, step.now);
         } else if !self.awaiting_first_listing && deadline.is_some_and(|deadline| step.reached(deadline)) {
             let message = "Pod was active on the node longer than the specified deadline";
             self.fail(PodError::new(Reason::DeadlineExceeded, message), false, grace, step.now);
@@ -64,7 +64,7 @@ impl Planner {
         }
         // Under `Never`, a pod whose sandbox has died is finished: a new sandbox would run its containers again.
         let has_run = self.containers.iter().any(|it| it.last_started().is_some() || it.unconfirmed_start().is_some());
-        policy == RestartPolicy::Never && has_run && self.knows_runtime_state() && self.sandbox().is_none()
+        policy == RestartPolicy::Never && has_run && self.knows_runtime_state() && self.ready_sandbox().is_none()
     }
 
     pub(super) fn stop_containers(&mut self, step: &mut PlanStep) {
@@ -76,7 +76,7 @@ impl Planner {
                 container.pull = RetryState::default();
                 step.push(Action::Cancel { container: container.name().to_owned(), operation: Operation::Pull });
             }
-            let is_alive = container.alive().is_some();
+            let is_alive = container.live_run().is_some();
             if is_alive && let (Some(termination), Some(run)) = (&self.termination, &mut container.current) {
                 run.request_stop(termination.deadline, format!("Stopping container {}", container.spec.name), false);
             }
@@ -105,7 +105,7 @@ impl Planner {
 
     /// Stops each sandbox in which no container will run again, and removes those that a newer one has replaced.
     pub(super) fn tear_down_unused_sandboxes(&mut self, step: &mut PlanStep) {
-        let in_use = self.sandbox().filter(|_| self.termination.is_none()).cloned();
+        let in_use = self.ready_sandbox().filter(|_| self.termination.is_none()).cloned();
         let creating = self.containers.iter().any(|it| it.creation.in_progress);
         if !self.knows_runtime_state() || creating {
             return;
@@ -113,7 +113,8 @@ impl Planner {
         for (id, sandbox) in self.sandboxes.iter_mut().filter(|(id, _)| Some(*id) != in_use.as_ref()) {
             let mut runs = self.containers.iter().filter_map(|it| it.current.as_ref());
             if !sandbox.stopped {
-                let occupied = self.containers.iter().filter_map(TrackedContainer::alive).any(|run| run.sandbox == *id);
+                let occupied =
+                    self.containers.iter().filter_map(TrackedContainer::live_run).any(|run| run.sandbox == *id);
                 if !occupied && sandbox.teardown.begin(step) {
                     sandbox.ready = false;
                     step.push(Action::StopSandbox(id.clone()));
@@ -142,7 +143,7 @@ impl Planner {
 
 /// Whether the container has a process, or may be about to get one.
 pub(super) fn is_active(container: &TrackedContainer) -> bool {
-    container.alive().is_some() || container.unconfirmed_start().is_some() || container.creation.in_progress
+    container.live_run().is_some() || container.unconfirmed_start().is_some() || container.creation.in_progress
 }
 
 fn cancel_operations(container: &mut TrackedContainer, step: &mut PlanStep) {

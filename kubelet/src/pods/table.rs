@@ -12,7 +12,7 @@ use mesolet_daemon::crash;
 use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid};
 use mesolet_podsource::{Removal, Source};
 
-use crate::admission::{Admission, Admitter, Occupants};
+use crate::admission::{Admission, Admitter, OtherPods};
 use crate::cleanup::{FoundPod, FoundPods};
 use crate::worker::{EarlySandbox, Message};
 use crate::{Crashes, PodReport, Stage, api_pod};
@@ -338,7 +338,7 @@ impl PodTable {
 
     fn decide_admission(&self, bundle: &PodBundle, source: Source, adopted: bool) -> Option<Admission> {
         let has_running_orphans = self.pods.values().any(|it| matches!(it, State::Removing { is_running: true, .. }));
-        let mut others = Occupants { has_running_orphans, ..Occupants::default() };
+        let mut others = OtherPods { has_running_orphans, ..OtherPods::default() };
         for holder in self.resource_holders() {
             let list = if holder.is_stopping { &mut others.stopping } else { &mut others.running };
             list.push(holder.bundle.pod());

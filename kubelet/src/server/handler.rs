@@ -13,7 +13,7 @@ use mesolet_pod::{NamespacedName, PodExt};
 use mesolet_runtime::Runtime;
 use tokio::sync::watch;
 
-use crate::cgroups::PodTree;
+use crate::cgroups::CgroupTree;
 use crate::metrics::Metrics;
 use crate::report::ReportStore;
 use crate::stats::DiskStats;
@@ -30,7 +30,7 @@ pub(crate) struct ServerState {
     pub(crate) machine: watch::Receiver<MachineInfo>,
     pub(crate) reports: Arc<ReportStore>,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) cgroups: Arc<PodTree>,
+    pub(crate) cgroups: Arc<CgroupTree>,
     pub(crate) disk: Arc<DiskStats>,
 }
 

@@ -41,7 +41,7 @@ pub(super) async fn running_pods(State(state): SharedState) -> RequestResult<Jso
     })))
 }
 
-/// cAdvisor's description of a machine. That counts whole cores, so the exact amounts are added.
+/// cAdvisor's description of a machine. Its `num_cores` is a whole number, so extra fields give the exact amounts.
 pub(super) async fn spec(State(state): SharedState) -> Json<Value> {
     let machine = state.machine.current();
     let exact = |amount: Capacity| json!({"millicpus": amount.cpus.0, "memory": amount.memory.0});

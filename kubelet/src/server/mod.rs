@@ -89,6 +89,6 @@ async fn count_request(State(state): SharedState, request: Request, next: Next) 
     let method = ["GET", "POST"].into_iter().find(|method| request.method() == *method).unwrap_or("other");
     // Only requests that matched a route get here, so this label has few values.
     let path = request.uri().path().split('/').nth(1).unwrap_or_default();
-    state.metrics.count("kubelet_http_requests_total", &[("method", method), ("path", path)]);
+    state.metrics.increment("kubelet_http_requests_total", &[("method", method), ("path", path)]);
     next.run(request).await
 }

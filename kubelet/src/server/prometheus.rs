@@ -8,7 +8,7 @@ use mesolet_pod::PodExt;
 use super::handler::SharedState;
 use super::stats::{self, ContainerStats, InterfaceStats, Traffic, ticks_to_time};
 use crate::cgroups::Usage;
-use crate::metrics::{Kind, MetricsPage};
+use crate::metrics::{MetricKind, MetricsPage};
 use crate::sync::WatchExt;
 use crate::{Stage, logs};
 
@@ -23,7 +23,8 @@ pub(super) async fn kubelet(State(state): SharedState) -> MetricsPage {
     let mut page = MetricsPage::default();
     state.metrics.write("kubelet_", &mut page);
     let reports = state.reports.all();
-    let mut gauge = |name, labels: &[(&str, &str)], value: usize| page.add(Kind::Gauge, name, labels, value as f64);
+    let mut gauge =
+        |name, labels: &[(&str, &str)], value: usize| page.add(MetricKind::Gauge, name, labels, value as f64);
     gauge("kubelet_node_name", &[("node", &state.node.name)], 1);
     let states = || reports.iter().flat_map(|report| report.container_statuses()).filter_map(|it| it.state.as_ref());
     let running = states().filter(|state| state.running.is_some()).count();
@@ -49,10 +50,15 @@ pub(super) async fn kubelet(State(state): SharedState) -> MetricsPage {
 fn add_process_metrics(page: &mut MetricsPage) {
     let Ok(process) = procfs::process::Process::myself() else { return };
     let Ok(stat) = process.stat() else { return };
-    page.add(Kind::Counter, "process_cpu_seconds_total", &[], ticks_to_time(stat.utime + stat.stime).as_secs_f64());
-    page.add(Kind::Gauge, "process_virtual_memory_bytes", &[], stat.vsize as f64);
-    page.add(Kind::Gauge, "process_resident_memory_bytes", &[], (stat.rss * procfs::page_size()) as f64);
-    page.add(Kind::Gauge, "process_open_fds", &[], process.fd_count().unwrap_or_default() as f64);
+    page.add(
+        MetricKind::Counter,
+        "process_cpu_seconds_total",
+        &[],
+        ticks_to_time(stat.utime + stat.stime).as_secs_f64(),
+    );
+    page.add(MetricKind::Gauge, "process_virtual_memory_bytes", &[], stat.vsize as f64);
+    page.add(MetricKind::Gauge, "process_resident_memory_bytes", &[], (stat.rss * procfs::page_size()) as f64);
+    page.add(MetricKind::Gauge, "process_open_fds", &[], process.fd_count().unwrap_or_default() as f64);
 }
 
 /// `/metrics/probes`
@@ -67,8 +73,8 @@ pub(super) async fn resource(State(state): SharedState) -> MetricsPage {
     let stats = stats::read(state).await;
     let mut page = MetricsPage::at(stats.time);
     let add_usage = |page: &mut MetricsPage, level: &str, labels: &[(&str, &str)], usage: &Usage| {
-        page.add(Kind::Counter, &format!("{level}_cpu_usage_seconds_total"), labels, usage.cpu.as_secs_f64());
-        page.add(Kind::Gauge, &format!("{level}_memory_working_set_bytes"), labels, usage.working_set.0 as f64);
+        page.add(MetricKind::Counter, &format!("{level}_cpu_usage_seconds_total"), labels, usage.cpu.as_secs_f64());
+        page.add(MetricKind::Gauge, &format!("{level}_memory_working_set_bytes"), labels, usage.working_set.0 as f64);
     };
     add_usage(&mut page, "node", &[], &stats.node);
     for pod in &stats.pods {
@@ -78,7 +84,7 @@ pub(super) async fn resource(State(state): SharedState) -> MetricsPage {
         for container in &pod.containers {
             let labels = [("container", &*container.name), labels[0], labels[1]];
             add_usage(&mut page, "container", &labels, &container.cgroup.usage);
-            page.add(Kind::Gauge, "container_start_time_seconds", &labels, container.started.as_second() as f64);
+            page.add(MetricKind::Gauge, "container_start_time_seconds", &labels, container.started.as_second() as f64);
         }
     }
     page
@@ -88,8 +94,8 @@ pub(super) async fn resource(State(state): SharedState) -> MetricsPage {
 pub(super) async fn cadvisor(State(state): SharedState) -> MetricsPage {
     let (stats, capacity) = (stats::read(state.clone()).await, state.machine.current().capacity);
     let mut page = MetricsPage::at(stats.time);
-    page.add(Kind::Gauge, "machine_cpu_cores", &[], capacity.cpus.0 as f64 / 1000.0);
-    page.add(Kind::Gauge, "machine_memory_bytes", &[], capacity.memory.0 as f64);
+    page.add(MetricKind::Gauge, "machine_cpu_cores", &[], capacity.cpus.0 as f64 / 1000.0);
+    page.add(MetricKind::Gauge, "machine_memory_bytes", &[], capacity.memory.0 as f64);
     let root = cadvisor_labels(["", "/", "", "", "", ""]);
     add_cgroup_metrics(&mut page, &root, &stats.node);
     add_network_metrics(&mut page, &root, &stats.network);
@@ -104,8 +110,8 @@ pub(super) async fn cadvisor(State(state): SharedState) -> MetricsPage {
         for ContainerStats { name: container, id, image, started, cgroup } in &pod.containers {
             let labels = cadvisor_labels([container, &cgroup.id, image, &id.0, &name.namespace, &name.name]);
             add_cgroup_metrics(&mut page, &labels, &cgroup.usage);
-            page.add(Kind::Gauge, "container_start_time_seconds", &labels, started.as_second() as f64);
-            page.add(Kind::Gauge, "container_last_seen", &labels, stats.time.as_second() as f64);
+            page.add(MetricKind::Gauge, "container_start_time_seconds", &labels, started.as_second() as f64);
+            page.add(MetricKind::Gauge, "container_last_seen", &labels, stats.time.as_second() as f64);
         }
     }
     page
@@ -117,18 +123,28 @@ fn cadvisor_labels(values: [&str; 6]) -> Vec<(&str, &str)> {
 
 fn add_cgroup_metrics(page: &mut MetricsPage, labels: &[(&str, &str)], usage: &Usage) {
     let total = [labels, &[("cpu", "total")]].concat();
-    page.add(Kind::Counter, "container_cpu_usage_seconds_total", &total, usage.cpu.as_secs_f64());
-    page.add(Kind::Counter, "container_cpu_user_seconds_total", labels, usage.cpu_user.as_secs_f64());
-    page.add(Kind::Counter, "container_cpu_system_seconds_total", labels, usage.cpu_system.as_secs_f64());
-    page.add(Kind::Counter, "container_oom_events_total", labels, usage.oom_kills as f64);
+    page.add(MetricKind::Counter, "container_cpu_usage_seconds_total", &total, usage.cpu.as_secs_f64());
+    page.add(MetricKind::Counter, "container_cpu_user_seconds_total", labels, usage.cpu_user.as_secs_f64());
+    page.add(MetricKind::Counter, "container_cpu_system_seconds_total", labels, usage.cpu_system.as_secs_f64());
+    page.add(MetricKind::Counter, "container_oom_events_total", labels, usage.oom_kills as f64);
     if let Some(quota) = usage.quota {
-        page.add(Kind::Gauge, "container_spec_cpu_quota", labels, quota.quota_micros as f64);
-        page.add(Kind::Gauge, "container_spec_cpu_period", labels, quota.period_micros as f64);
-        page.add(Kind::Counter, "container_cpu_cfs_periods_total", labels, usage.periods as f64);
-        page.add(Kind::Counter, "container_cpu_cfs_throttled_periods_total", labels, usage.throttled_periods as f64);
-        page.add(Kind::Counter, "container_cpu_cfs_throttled_seconds_total", labels, usage.throttled.as_secs_f64());
+        page.add(MetricKind::Gauge, "container_spec_cpu_quota", labels, quota.quota_micros as f64);
+        page.add(MetricKind::Gauge, "container_spec_cpu_period", labels, quota.period_micros as f64);
+        page.add(MetricKind::Counter, "container_cpu_cfs_periods_total", labels, usage.periods as f64);
+        page.add(
+            MetricKind::Counter,
+            "container_cpu_cfs_throttled_periods_total",
+            labels,
+            usage.throttled_periods as f64,
+        );
+        page.add(
+            MetricKind::Counter,
+            "container_cpu_cfs_throttled_seconds_total",
+            labels,
+            usage.throttled.as_secs_f64(),
+        );
     }
-    let mut gauge = |name, value: u64| page.add(Kind::Gauge, name, labels, value as f64);
+    let mut gauge = |name, value: u64| page.add(MetricKind::Gauge, name, labels, value as f64);
     gauge("container_memory_usage_bytes", usage.memory.0);
     gauge("container_memory_working_set_bytes", usage.working_set.0);
     gauge("container_memory_rss", usage.anonymous.0);
@@ -143,7 +159,12 @@ fn add_network_metrics(page: &mut MetricsPage, labels: &[(&str, &str)], interfac
         for (direction, &Traffic { bytes, packets, errors, dropped }) in [("receive", received), ("transmit", sent)] {
             let counters = [("bytes", bytes), ("packets", packets), ("errors", errors), ("packets_dropped", dropped)];
             for (unit, value) in counters {
-                page.add(Kind::Counter, &format!("container_network_{direction}_{unit}_total"), &labels, value as f64);
+                page.add(
+                    MetricKind::Counter,
+                    &format!("container_network_{direction}_{unit}_total"),
+                    &labels,
+                    value as f64,
+                );
             }
         }
     }

@@ -7,7 +7,7 @@ use mesolet_pod::PodExt;
 
 use super::SpecError;
 use crate::downward;
-use crate::objects::Kind;
+use crate::objects::ObjectKind;
 use crate::pod_context::PodContext;
 
 /// More than Linux passes to a program by default.
@@ -50,8 +50,8 @@ pub(super) async fn build(context: &PodContext<'_>, container: &Container) -> Re
     for source in container.env_from.iter().flatten() {
         let prefix = source.prefix.as_deref().unwrap_or_default();
         let (kind, name, optional) = match (&source.config_map_ref, &source.secret_ref) {
-            (Some(map), _) => (Kind::ConfigMapText, &map.name, map.optional),
-            (_, Some(secret)) => (Kind::Secret, &secret.name, secret.optional),
+            (Some(map), _) => (ObjectKind::ConfigMapText, &map.name, map.optional),
+            (_, Some(secret)) => (ObjectKind::Secret, &secret.name, secret.optional),
             _ => continue,
         };
         for (key, value) in kind.read(context.objects, name, optional).await? {
@@ -77,9 +77,9 @@ async fn read_value_from(
     source: &EnvVarSource,
 ) -> Result<Option<Vec<u8>>, SpecError> {
     let (kind, name, key, optional) = if let Some(map) = &source.config_map_key_ref {
-        (Kind::ConfigMapText, &map.name, &map.key, map.optional)
+        (ObjectKind::ConfigMapText, &map.name, &map.key, map.optional)
     } else if let Some(secret) = &source.secret_key_ref {
-        (Kind::Secret, &secret.name, &secret.key, secret.optional)
+        (ObjectKind::Secret, &secret.name, &secret.key, secret.optional)
     } else {
         let value = downward::value(context, Some(container), &source.field_ref, &source.resource_field_ref)?;
         return Ok(Some(value.into_bytes()));

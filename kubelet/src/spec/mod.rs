@@ -21,7 +21,7 @@ pub(crate) use self::admit::{admit, admit_ephemeral};
 use self::env::expand;
 pub(crate) use self::security::is_privileged;
 use crate::downward::DownwardError;
-use crate::objects::{Kind, ObjectError};
+use crate::objects::{ObjectError, ObjectKind};
 use crate::pod_context::PodContext;
 use crate::volumes::MountedVolumes;
 
@@ -131,7 +131,7 @@ pub(crate) enum SpecError {
     #[error("expanding $(...) references makes a value of more than {limit} bytes")]
     ExpansionTooLarge { limit: usize },
     #[error("couldn't find key {key} in {kind} {namespace}/{name}")]
-    MissingKey { key: String, kind: Kind, namespace: String, name: String },
+    MissingKey { key: String, kind: ObjectKind, namespace: String, name: String },
     #[error(
         "failed to construct FQDN from pod hostname and cluster domain, FQDN {fqdn} is too long ({limit} characters is \
          the max, {} characters requested)",

@@ -42,14 +42,14 @@ pub(super) fn validate_path(path: &str) -> Result<PathBuf, VolumeError> {
 
 /// The mounts into and out of the volume, which an update must preserve.
 #[derive(Default)]
-pub(super) struct InUse {
+pub(super) struct MountsInUse {
     pub(super) mount_points: BTreeSet<PathBuf>,
     /// The inodes of the directories that are mounted as sub-paths.
     pub(super) sub_paths: BTreeSet<u64>,
 }
 
 /// With a `group`, that group owns every file and can read it.
-pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>, in_use: &InUse) -> io::Result<()> {
+pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>, in_use: &MountsInUse) -> io::Result<()> {
     if group.is_some() {
         files.values_mut().for_each(|file| file.mode |= 0o440);
     }
@@ -217,10 +217,10 @@ mod tests {
     use super::*;
 
     fn put(dir: &Path, files: &[(&str, &str)]) -> io::Result<PathBuf> {
-        put_with(dir, files, &InUse::default())
+        put_with(dir, files, &MountsInUse::default())
     }
 
-    fn put_with(dir: &Path, files: &[(&str, &str)], in_use: &InUse) -> io::Result<PathBuf> {
+    fn put_with(dir: &Path, files: &[(&str, &str)], in_use: &MountsInUse) -> io::Result<PathBuf> {
         let file = |(path, text): &(&str, &str)| {
             (validate_path(path).unwrap(), File { bytes: text.as_bytes().into(), mode: 0o640, owner: None })
         };
@@ -254,7 +254,7 @@ mod tests {
         let temporary = tempfile::tempdir().unwrap();
         let dir = temporary.path();
         let points = ["key", "sub/file", "sub/dir", "covered", "covered/inner"].map(PathBuf::from);
-        let in_use = InUse { mount_points: points.clone().into(), ..InUse::default() };
+        let in_use = MountsInUse { mount_points: points.clone().into(), ..MountsInUse::default() };
         let version = |text| [("key", text), ("sub/b", text), ("covered/c", text)];
         let first = put_with(dir, &version("1"), &in_use).unwrap();
         fs::create_dir(dir.join("sub/dir")).unwrap();

@@ -74,7 +74,7 @@ pub(super) async fn set_up(
         let source = source.or_else(|| spec.csi.and_then(|_| provided()));
         let source = source.ok_or_else(|| VolumeError::UnsupportedSource(name.to_owned()))?;
         options.extend(read_only.then(|| "ro".to_owned()));
-        Local { name, source, options, stopping }.set_up(context, &dir).await?
+        LocalVolume { name, source, options, stopping }.set_up(context, &dir).await?
     };
     volume.group = annotation(GROUP_ANNOTATION).and_then(|text| text.parse().ok());
     checkpoint::save(&dir, &volume);
@@ -86,7 +86,7 @@ type FileId = (u64, u64);
 
 /// A PersistentVolume that is a directory on the node. It is bind-mounted into the directory of each pod that uses it.
 /// The bind mount applies the volume's mount options, and shows which pods use the volume.
-struct Local<'a> {
+struct LocalVolume<'a> {
     /// The name of the PersistentVolume.
     name: &'a str,
     source: PathBuf,
@@ -94,7 +94,7 @@ struct Local<'a> {
     stopping: &'a CancellationToken,
 }
 
-impl Local<'_> {
+impl LocalVolume<'_> {
     async fn set_up(self, context: &PodContext<'_>, dir: &Path) -> SetUpResult {
         let (name, read_only) = (self.name, self.options.iter().any(|option| option == "ro"));
         let id = file_id(&self.root_metadata().await?);

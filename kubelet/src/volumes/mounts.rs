@@ -11,8 +11,8 @@ use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 const NONE: Option<&str> = None;
-/// Not `mountinfo`, which includes the source of each bind mount. A pod can make that path megabytes long: moving one
-/// sub-path 8,000 directories deep grew `mountinfo` from 2 kB to 2 MB, and left this table at 1.4 kB.
+/// `mountinfo` is avoided because it includes the source of each bind mount. A pod can make that path megabytes long:
+/// moving one sub-path 8,000 directories deep grew `mountinfo` from 2 kB to 2 MB, and left this table at 1.4 kB.
 const MOUNT_TABLE: &str = "/proc/thread-self/mounts";
 
 pub(super) fn create_mount_point(path: &Path, is_dir: bool) -> io::Result<()> {

@@ -6,11 +6,11 @@ use k8s_openapi::api::core::v1 as api;
 use mesolet_pod::PodExt;
 
 use super::VolumeError::{self, MissingConfigMapKey, MissingSecretKey};
-use super::atomic::{self, File, Files, InUse};
+use super::atomic::{self, File, Files, MountsInUse};
 use super::empty_dir::{self, Medium};
 use super::{MountedVolume, SetUpResult, blocking, fs_group, sub_path};
 use crate::downward;
-use crate::objects::Kind;
+use crate::objects::ObjectKind;
 use crate::pod_context::PodContext;
 
 pub(super) struct Projected {
@@ -48,7 +48,7 @@ impl Projected {
         let name = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let (pod_dir, mount_points) = (context.node.pod_dir(context.uid), atomic::mount_points(context.pod, &name));
         let volume = blocking(move || {
-            let in_use = InUse { mount_points, sub_paths: sub_path::bound_directories(&pod_dir, &name) };
+            let in_use = MountsInUse { mount_points, sub_paths: sub_path::bound_directories(&pod_dir, &name) };
             atomic::write(&dir, files, group, &in_use).map(|()| volume_at(dir))
         });
         Ok(volume.await?)
@@ -62,12 +62,12 @@ impl Projected {
         };
         for source in &self.sources {
             let mut add = |path: &str, bytes, mode| add_owned(path, bytes, mode, None);
-            let map = source.config_map.as_ref().map(|it| (Kind::ConfigMap, &it.name, &it.items, it.optional));
-            let secret = source.secret.as_ref().map(|it| (Kind::Secret, &it.name, &it.items, it.optional));
+            let map = source.config_map.as_ref().map(|it| (ObjectKind::ConfigMap, &it.name, &it.items, it.optional));
+            let secret = source.secret.as_ref().map(|it| (ObjectKind::Secret, &it.name, &it.items, it.optional));
             if let Some((kind, name, items, optional)) = map.or(secret) {
                 let values = kind.read(context.objects, name, optional).await?;
                 let items = items.as_deref().unwrap_or_default();
-                let missing_key = if kind == Kind::Secret { MissingSecretKey } else { MissingConfigMapKey };
+                let missing_key = if kind == ObjectKind::Secret { MissingSecretKey } else { MissingConfigMapKey };
                 for item in items {
                     match values.get(&item.key) {
                         Some(value) => add(&item.path, value.clone(), item.mode)?,

@@ -17,7 +17,7 @@ const VERSION: u32 = 1;
 
 /// Later versions only add fields, so every version is accepted.
 #[derive(Serialize, Deserialize)]
-struct Stored<C> {
+struct StoredCheckpoint<C> {
     version: u32,
     /// A checkpoint of another incarnation is ignored: that pod has ended, and this is a new one with the same UID.
     incarnation: String,
@@ -39,7 +39,8 @@ impl CheckpointFile {
     }
 
     pub(super) fn recover(&self, node: &LocalNode, uid: &PodUid, pod: &Pod) -> Recovered {
-        let stored = fs::read(&self.path).and_then(|bytes| Ok(serde_json::from_slice::<Stored<Checkpoint>>(&bytes)?));
+        let stored =
+            fs::read(&self.path).and_then(|bytes| Ok(serde_json::from_slice::<StoredCheckpoint<Checkpoint>>(&bytes)?));
         let path = self.path.display();
         match ignore_not_found(stored) {
             Ok(Some(stored)) if stored.incarnation == self.incarnation => return Recovered::Checkpoint(stored.pod),
@@ -55,7 +56,7 @@ impl CheckpointFile {
     /// Does nothing if the file already holds this checkpoint.
     pub(super) async fn save(&mut self, checkpoint: Option<Checkpoint>) -> io::Result<()> {
         let Some(checkpoint) = checkpoint.filter(|new| Some(new) != self.saved.as_ref()) else { return Ok(()) };
-        let stored = Stored { version: VERSION, incarnation: self.incarnation.clone(), pod: &checkpoint };
+        let stored = StoredCheckpoint { version: VERSION, incarnation: self.incarnation.clone(), pod: &checkpoint };
         let (path, bytes) = (self.path.clone(), serde_json::to_vec(&stored)?);
         let write = if self.sync { atomic_file::write } else { atomic_file::write_unsynced };
         tokio::task::spawn_blocking(move || write(&path, &bytes, 0o600)).await??;

@@ -19,15 +19,15 @@ impl ActionContext {
     pub(super) async fn prepare(&self) -> Input {
         if let Err(error) = self.create_dirs_and_cgroup().await {
             self.events.warning(error.reason.as_str(), error.message);
-            return Input::Prepared(false);
+            return Input::Prepared { succeeded: false };
         }
         let (volumes, errors) = volumes::set_up(&self.pod_context(), &self.stopping).await;
         for error in &errors {
             self.events.warning("FailedMount", error.to_string());
         }
-        let Some(volumes) = volumes else { return Input::Prepared(false) };
+        let Some(volumes) = volumes else { return Input::Prepared { succeeded: false } };
         lock(&self.prepared).volumes = volumes;
-        if errors.is_empty() { Input::Prepared(true) } else { Input::VolumeRefreshFailed }
+        if errors.is_empty() { Input::Prepared { succeeded: true } } else { Input::VolumeRefreshFailed }
     }
 
     /// The part of `prepare` that a sandbox needs. An early sandbox starts after this, without waiting for volumes.
@@ -61,7 +61,7 @@ impl ActionContext {
     pub(super) async fn pull(&self, container: String) -> Option<Input> {
         let (spec, objects) = (self.container(&container)?, self.objects.as_ref());
         let result = self.deps.images.ensure(self.pod(), spec, objects, &self.events_of(&container)).await;
-        Some(Input::Pulled(container, spec.image.clone().unwrap_or_default(), result))
+        Some(Input::Pulled { container, spec_image: spec.image.clone().unwrap_or_default(), result })
     }
 
     pub(super) async fn create_container(&self, new: &NewContainer) -> Result<Observation, PodError> {
@@ -115,7 +115,7 @@ impl ActionContext {
             self.events_of(&container).normal("Started", format!("Started container {container}"));
         }
         let observed = self.inspect(RuntimeId::Container(id.clone())).await.ok();
-        Input::Started(container, id, result, observed)
+        Input::Started { container, id, result, observed }
     }
 
     fn pod_context(&self) -> PodContext<'_> {

@@ -26,8 +26,9 @@ pub(crate) struct EarlySandbox {
 }
 
 impl EarlySandbox {
-    /// Not with a host port, which is not the pod's until it is admitted; nor with `activeDeadlineSeconds`, which would
-    /// count from the sandbox's start; nor if it is privileged, which must be decided on the API server's version.
+    /// A pod gets no early sandbox if it has a host port (it owns none until it is admitted), has
+    /// `activeDeadlineSeconds` (the deadline would start too soon), or is privileged (only the API server's version of
+    /// the pod is trusted for that).
     pub(crate) fn is_allowed_for(pod: &Pod) -> bool {
         requests::host_ports(pod).is_empty()
             && pod.pod_spec().active_deadline_seconds.is_none()
@@ -55,7 +56,7 @@ impl EarlySandbox {
         Self { context, dirs_done, task: AbortOnDropHandle::new(tokio::spawn(run.instrument(span))), trace }
     }
 
-    /// Returns once nothing more is being created. The caller then removes what was.
+    /// Waits for the sandbox's start to end. The caller then removes whatever it created.
     pub(crate) async fn cancel(self) {
         self.context.stopping.cancel();
         _ = self.task.await;

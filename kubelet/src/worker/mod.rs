@@ -121,10 +121,10 @@ impl Worker {
             match &input {
                 Input::EarlySandboxStarted => trace.mark("bound"),
                 Input::Admitted(Ok(())) => trace.mark("admitted"),
-                Input::Prepared(true) => trace.mark("volumes"),
+                Input::Prepared { succeeded: true } => trace.mark("volumes"),
                 Input::SandboxRan(Ok(_)) => trace.mark("sandbox"),
-                Input::Pulled(container, _, Ok(_)) => trace.mark(&format!("image of {container}")),
-                Input::Started(container, _, Ok(()), _) => trace.mark(&format!("start of {container}")),
+                Input::Pulled { container, result: Ok(_), .. } => trace.mark(&format!("image of {container}")),
+                Input::Started { container, result: Ok(()), .. } => trace.mark(&format!("start of {container}")),
                 _ => {}
             }
         }
@@ -212,7 +212,9 @@ impl Worker {
             Action::StopSandbox(id) => self.begin(async move { context.stop_sandbox(id).await }),
             Action::RemoveSandbox(id) => self.begin(async move { context.remove_sandbox(id).await }),
             Action::Create(new) => {
-                self.begin(async move { Input::Created(new.container.clone(), context.create_container(&new).await) });
+                self.begin(async move {
+                    Input::Created { container: new.container.clone(), result: context.create_container(&new).await }
+                });
             }
             Action::Start { container, id } => self.begin(async move { context.start(container, id).await }),
             Action::Discard(id) => self.begin(async move { context.discard(id).await }),
@@ -227,8 +229,8 @@ impl Worker {
             }
             Action::RunHook { container, id, hook } => {
                 self.begin_operation((container.clone(), Operation::Hook), async move {
-                    let passed = probes::run_hook(&context.probe_target(&container, &id)?, hook).await;
-                    Some(Input::HookEnded(id, hook, passed))
+                    let succeeded = probes::run_hook(&context.probe_target(&container, &id)?, hook).await;
+                    Some(Input::HookEnded { id, hook, succeeded })
                 });
             }
             Action::Probe { container, id, state } => {

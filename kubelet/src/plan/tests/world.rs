@@ -242,7 +242,7 @@ impl World {
         let (takes_effect, succeeds) = (outcome != CallOutcome::Fails, outcome == CallOutcome::Succeeds);
         let answer = match self.pending.remove(index) {
             Action::Relist(known) => Input::Listed(succeeds.then(|| self.list(known))),
-            Action::Prepare => Input::Prepared(succeeds),
+            Action::Prepare => Input::Prepared { succeeded: succeeds },
             Action::RunSandbox { attempt } => {
                 let created = takes_effect.then(|| self.run_sandbox(attempt)).filter(|_| succeeds);
                 Input::SandboxRan(created.ok_or(PodError::new(Reason::FailedCreatePodSandBox, "")))
@@ -252,49 +252,49 @@ impl World {
                 found.for_each(|(_, sandbox)| sandbox.ready = false);
                 let members = self.containers.iter().filter(|(labels, _)| takes_effect && sandbox_of(labels) == &id);
                 Vec::from_iter(members.map(|(_, it)| it.id.clone())).iter().for_each(|member| self.end(member, 137));
-                Input::SandboxStopped(id, succeeds)
+                Input::SandboxStopped { id, succeeded: succeeds }
             }
             Action::RemoveSandbox(id) => {
                 self.sandboxes.retain(|(_, sandbox)| !takes_effect || sandbox.id != id);
                 self.remove_containers(|labels, _| takes_effect && sandbox_of(labels) == &id);
-                Input::SandboxRemoved(id, succeeds)
+                Input::SandboxRemoved { id, succeeded: succeeds }
             }
             Action::Pull { container } => {
                 let image = self.image(&container);
                 let result = succeeds.then(Image::default).ok_or(PodError::new(Reason::ErrImagePull, "no"));
-                Input::Pulled(container, image, result)
+                Input::Pulled { container, spec_image: image, result }
             }
             Action::Create(launch) => {
                 let created = takes_effect.then(|| self.create(&launch)).filter(|_| succeeds);
                 let result = created.map(|id| self.inspect(RuntimeId::Container(id)));
                 let result = result.ok_or(PodError::new(Reason::CreateContainerError, "no answer"));
-                Input::Created(launch.container, result)
+                Input::Created { container: launch.container, result }
             }
             Action::Start { container, id } => {
                 let result = if takes_effect { self.start(&id) } else { Err(Error::Failed("refused".to_owned())) };
                 let result =
                     if outcome == CallOutcome::TimesOut { Err(Error::Unavailable(String::new())) } else { result };
                 let observed = succeeds.then(|| self.inspect(RuntimeId::Container(id.clone())));
-                Input::Started(container, id, result, observed)
+                Input::Started { container, id, result, observed }
             }
             Action::Discard(id) => {
                 self.containers.retain(|(_, status)| !takes_effect || status.id != id);
-                Input::Discarded(id, succeeds)
+                Input::Discarded { id, succeeded: succeeds }
             }
-            Action::RunHook { id, hook, .. } => Input::HookEnded(id, hook, succeeds),
+            Action::RunHook { id, hook, .. } => Input::HookEnded { id, hook, succeeded: succeeds },
             Action::Stop { container, id, grace } => {
                 self.history.push(format!("stop {container} {}s", grace.as_secs()));
                 if takes_effect {
                     self.end(&id, 143);
                 }
-                Input::Stopped(id.clone(), succeeds.then(|| self.inspect(RuntimeId::Container(id))))
+                Input::Stopped { id: id.clone(), observed: succeeds.then(|| self.inspect(RuntimeId::Container(id))) }
             }
             Action::Release => {
                 assert_eq!(self.running(), [""; 0], "released under a running container");
                 assert!(self.sandboxes.iter().all(|(_, sandbox)| !sandbox.ready), "released under a sandbox");
-                Input::Released(succeeds)
+                Input::Released { succeeded: succeeds }
             }
-            Action::CleanUp => Input::CleanedUp(succeeds),
+            Action::CleanUp => Input::CleanedUp { succeeded: succeeds },
             Action::Probe { .. } | Action::Cancel { .. } | Action::RecordEvent { .. } => unreachable!(),
         };
         self.results.push(answer);

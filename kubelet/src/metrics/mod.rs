@@ -1,14 +1,14 @@
-//! The kubelet's counters and histograms, and Prometheus's text format.
-//!
-//! The format is written by hand because usage samples need timestamps, which the client library does not support.
+//! The kubelet's counters and histograms. `text_format` writes them for Prometheus.
+
+mod text_format;
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Write};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use mesolet_pod::{PodExt, PodUid};
 
+pub(crate) use self::text_format::{MetricKind, MetricsPage};
 use crate::sync::lock;
 use crate::{PodReports, Stage};
 
@@ -29,11 +29,11 @@ struct Series {
 }
 
 impl Metrics {
-    pub(crate) fn count(&self, name: &'static str, labels: &[(&'static str, &str)]) {
+    pub(crate) fn increment(&self, name: &'static str, labels: &[(&'static str, &str)]) {
         lock(&self.0).entry((name, owned(labels))).or_default().count += 1;
     }
 
-    pub(crate) fn time(&self, name: &'static str, labels: &[(&'static str, &str)], took: Duration) {
+    pub(crate) fn observe(&self, name: &'static str, labels: &[(&'static str, &str)], took: Duration) {
         let mut all = lock(&self.0);
         let series = all.entry((name, owned(labels))).or_default();
         let (sum, buckets) = series.durations.get_or_insert_default();
@@ -43,7 +43,7 @@ impl Metrics {
         }
     }
 
-    fn forget(&self, uid: &PodUid) {
+    fn remove_pod(&self, uid: &PodUid) {
         let label = (POD_UID, uid.to_string());
         lock(&self.0).retain(|(_, labels), _| !labels.contains(&label));
     }
@@ -53,16 +53,16 @@ impl Metrics {
         for ((name, labels), series) in lock(&self.0).iter().filter(|((name, _), _)| name.starts_with(prefix)) {
             let labels: Vec<_> = labels.iter().map(|(label, value)| (*label, value.as_str())).collect();
             let Some((sum, buckets)) = series.durations else {
-                page.add(Kind::Counter, name, &labels, series.count as f64);
+                page.add(MetricKind::Counter, name, &labels, series.count as f64);
                 continue;
             };
             let bounds = BUCKET_SECONDS.iter().map(f64::to_string).chain(["+Inf".to_owned()]);
             for (bound, within) in bounds.zip(buckets.into_iter().chain([series.count])) {
                 let labels = [&labels[..], &[("le", &bound)]].concat();
-                page.sample(Kind::Histogram, name, "_bucket", &labels, within as f64);
+                page.sample(MetricKind::Histogram, name, "_bucket", &labels, within as f64);
             }
-            page.sample(Kind::Histogram, name, "_sum", &labels, sum.as_secs_f64());
-            page.sample(Kind::Histogram, name, "_count", &labels, series.count as f64);
+            page.sample(MetricKind::Histogram, name, "_sum", &labels, sum.as_secs_f64());
+            page.sample(MetricKind::Histogram, name, "_count", &labels, series.count as f64);
         }
     }
 }
@@ -75,7 +75,7 @@ fn owned(labels: &[(&'static str, &str)]) -> Labels {
 pub(crate) async fn count_starts(metrics: &Metrics, mut reports: PodReports) {
     struct PodStart {
         /// When the pod arrived. `None` once all of its containers have run.
-        starting: Option<Instant>,
+        arrived: Option<Instant>,
         /// The latest attempt of each container that has run.
         attempts: BTreeMap<String, u32>,
     }
@@ -85,11 +85,11 @@ pub(crate) async fn count_starts(metrics: &Metrics, mut reports: PodReports) {
     loop {
         let report = reports.next().await;
         if report.stage == Stage::Gone {
-            metrics.forget(&report.uid);
+            metrics.remove_pod(&report.uid);
             pods.remove(&report.uid);
             continue;
         }
-        let new = || PodStart { starting: Some(Instant::now()), attempts: BTreeMap::new() };
+        let new = || PodStart { arrived: Some(Instant::now()), attempts: BTreeMap::new() };
         let pod = pods.entry(report.uid.clone()).or_insert_with(new);
         // Starts that an earlier process made are not counted.
         let adopted = report.status.start_time.as_ref().is_some_and(|time| time.0.as_second() < process_started);
@@ -100,57 +100,15 @@ pub(crate) async fn count_starts(metrics: &Metrics, mut reports: PodReports) {
                 let regular = report.pod.containers().iter().any(|container| container.name == log.container);
                 let kind = if regular { "container" } else { "init_container" };
                 if !adopted || last.is_some() {
-                    metrics.count("kubelet_started_containers_total", &[("container_type", kind)]);
+                    metrics.increment("kubelet_started_containers_total", &[("container_type", kind)]);
                 }
             }
         }
         let all_ran = report.pod.containers().iter().all(|container| pod.attempts.contains_key(&container.name));
-        if let Some(arrived) = pod.starting.take_if(|_| all_ran).filter(|_| !adopted) {
-            metrics.count("kubelet_started_pods_total", &[]);
-            metrics.time("kubelet_pod_start_duration_seconds", &[], arrived.elapsed());
+        if let Some(arrived) = pod.arrived.take_if(|_| all_ran).filter(|_| !adopted) {
+            metrics.increment("kubelet_started_pods_total", &[]);
+            metrics.observe("kubelet_pod_start_duration_seconds", &[], arrived.elapsed());
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Kind {
-    Counter,
-    Gauge,
-    Histogram,
-}
-
-/// One response in the text format. Samples may be added in any order; each family is written as one block.
-#[derive(Default)]
-pub(crate) struct MetricsPage {
-    /// The timestamp that follows each value, with its leading space; or empty.
-    time: String,
-    families: BTreeMap<String, String>,
-}
-
-impl MetricsPage {
-    pub(crate) fn at(time: jiff::Timestamp) -> Self {
-        Self { time: format!(" {}", time.as_millisecond()), families: BTreeMap::new() }
-    }
-
-    pub(crate) fn add(&mut self, kind: Kind, name: &str, labels: &[(&str, &str)], value: f64) {
-        self.sample(kind, name, "", labels, value);
-    }
-
-    fn sample(&mut self, kind: Kind, family: &str, suffix: &str, labels: &[(&str, &str)], value: f64) {
-        let header = || format!("# TYPE {family} {}\n", format!("{kind:?}").to_lowercase());
-        let text = self.families.entry(family.to_owned()).or_insert_with(header);
-        let quoted = |(label, value): &(&str, &str)| {
-            format!("{label}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
-        };
-        let labels: Vec<_> = labels.iter().map(quoted).collect();
-        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
-        _ = writeln!(text, "{family}{suffix}{labels} {value}{}", self.time);
-    }
-}
-
-impl fmt::Display for MetricsPage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.families.values().try_for_each(|family| f.write_str(family))
     }
 }
 
@@ -159,21 +117,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_family_is_one_block_and_label_values_are_escaped() {
-        let mut page = MetricsPage::at(jiff::Timestamp::from_second(2).unwrap());
-        page.add(Kind::Gauge, "b", &[("image", "x\"} 1\n\\")], 1.5);
-        page.add(Kind::Counter, "a", &[], 3e10);
-        page.add(Kind::Gauge, "b", &[("image", "y"), ("pod", "")], 0.0);
-        let expected = "# TYPE a counter\na 30000000000 2000\n\
-            # TYPE b gauge\nb{image=\"x\\\"} 1\\n\\\\\"} 1.5 2000\nb{image=\"y\",pod=\"\"} 0 2000\n";
-        assert_eq!(page.to_string(), expected);
-    }
-
-    #[test]
     fn a_pods_series_are_dropped_with_it() {
         let metrics = Metrics::default();
-        ["gone", "here", "here"].into_iter().for_each(|uid| metrics.count("c", &[(POD_UID, uid)]));
-        metrics.forget(&PodUid::new("gone").unwrap());
+        ["gone", "here", "here"].into_iter().for_each(|uid| metrics.increment("c", &[(POD_UID, uid)]));
+        metrics.remove_pod(&PodUid::new("gone").unwrap());
         assert_eq!(text(&metrics), "# TYPE c counter\nc{pod_uid=\"here\"} 2\n");
     }
 
@@ -186,7 +133,7 @@ mod tests {
     #[test]
     fn buckets_are_cumulative() {
         let metrics = Metrics::default();
-        [1, 2000].into_iter().for_each(|seconds| metrics.time("t", &[], Duration::from_secs(seconds)));
+        [1, 2000].into_iter().for_each(|seconds| metrics.observe("t", &[], Duration::from_secs(seconds)));
         let text = text(&metrics);
         assert!(text.starts_with("# TYPE t histogram\n"), "{text}");
         assert!(text.contains("{le=\"0.5\"} 0\nt_bucket{le=\"1\"} 1\n"), "{text}");
