@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::{PodExt, PodUid};
 
 pub(crate) use self::text_format::{MetricKind, MetricsPage};
@@ -97,8 +98,7 @@ pub(crate) async fn count_starts(metrics: &Metrics, mut reports: PodReports) {
             let last = pod.attempts.get(&log.container).copied();
             if last.is_none_or(|last| last < log.attempt) {
                 pod.attempts.insert(log.container.clone(), log.attempt);
-                let regular = report.pod.containers().iter().any(|container| container.name == log.container);
-                let kind = if regular { "container" } else { "init_container" };
+                let kind = container_type(&report.pod, &log.container);
                 if !adopted || last.is_some() {
                     metrics.increment("kubelet_started_containers_total", &[("container_type", kind)]);
                 }
@@ -112,9 +112,30 @@ pub(crate) async fn count_starts(metrics: &Metrics, mut reports: PodReports) {
     }
 }
 
+/// The upstream kubelet's value for the label `container_type`.
+fn container_type(pod: &Pod, name: &str) -> &'static str {
+    if pod.containers().iter().any(|container| container.name == name) {
+        "container"
+    } else if pod.init_containers().iter().any(|container| container.name == name) {
+        "init_container"
+    } else {
+        "ephemeral_container"
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_kind_of_container_has_upstreams_label() {
+        let spec = serde_json::json!({"spec": {
+            "initContainers": [{"name": "i"}], "containers": [{"name": "c"}], "ephemeralContainers": [{"name": "e"}],
+        }});
+        let pod = serde_json::from_value(spec).unwrap();
+        let labels = ["i", "c", "e"].map(|name| container_type(&pod, name));
+        assert_eq!(labels, ["init_container", "container", "ephemeral_container"]);
+    }
 
     #[test]
     fn a_pods_series_are_dropped_with_it() {
