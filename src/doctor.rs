@@ -243,7 +243,7 @@ impl Settings {
             executor_source: node.executor_path.clone().map_or(served, ExecutorSource::Installed),
             kubeconfig: self.given.get("kubeconfig").map(PathBuf::from),
             namespace: self.text("namespace"),
-            proxy_rights: network.needs_kube_proxy_credentials(),
+            needs_kube_proxy_permissions: network.needs_kube_proxy_permissions(),
             of_running_scheduler: !self.running.is_empty(),
             probe: None,
             node,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::Context;
-use mesolet_contract::{EXECUTOR_CPUS, EXECUTOR_MEM, NodeConfig, Secrets};
+use mesolet_contract::{DEFAULT_EXECUTOR_CPUS, DEFAULT_EXECUTOR_MEM, NodeConfig, SecretPolicy};
 use mesolet_pod::{Bytes, InvalidQuantity, Millicpus};
 use mesolet_proto::client::{self, Auth};
 use mesolet_proto::detect::Masters;
@@ -43,10 +43,10 @@ pub(crate) struct Options {
     #[command(flatten)]
     defaults: DefaultRequests,
     /// The CPU that the executor takes on each agent
-    #[arg(long, value_name = "QUANTITY", default_value_t = EXECUTOR_CPUS)]
+    #[arg(long, value_name = "QUANTITY", default_value_t = DEFAULT_EXECUTOR_CPUS)]
     executor_cpus: Millicpus,
     /// The memory that the executor takes on each agent
-    #[arg(long, value_name = "QUANTITY", default_value_t = EXECUTOR_MEM.into(), value_parser = executor_memory)]
+    #[arg(long, value_name = "QUANTITY", default_value_t = DEFAULT_EXECUTOR_MEM.into(), value_parser = executor_memory)]
     executor_memory: Bytes,
     /// Where mesolet is installed on the agents [default: they fetch this program]
     #[arg(long, value_name = "PATH", conflicts_with_all = ["fetch_listen", "fetch_advertise"])]
@@ -162,7 +162,7 @@ impl Options {
             unmanaged_ports: self.unmanaged_ports.unwrap_or_default(),
             scoring: Scoring { strategy: self.strategy, weights: self.score_weights },
             max_pods: node_config.kubelet.max_pods,
-            secrets: if self.allow_plaintext_secrets { Secrets::Send } else { Secrets::Refuse },
+            secrets: if self.allow_plaintext_secrets { SecretPolicy::Send } else { SecretPolicy::Refuse },
             unreachable_timeout: None,
         };
         let name = self.framework_name.unwrap_or_else(|| name.to_owned());

@@ -20,7 +20,7 @@ use mesolet_daemon::LockError;
 use mesolet_kubeapi::Rate;
 use mesolet_network::{keep_routes, plugins_to_serve, proxy_to_serve, wants_plugins};
 use mesolet_podsource::{FileSource, ManifestScope};
-use mesolet_scheduler::inspect::Recorder;
+use mesolet_scheduler::inspect::InspectorBackend;
 use mesolet_scheduler::{Backend, Error, ExecutorSource, Framework, Service, StateDir};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -52,8 +52,8 @@ async fn serve(mut options: Options, mut configz: BTreeMap<String, String>) -> a
     options.earlier.apply(&mut framework.policy, &mut configz);
 
     let shutdown = crate::shutdown::on_signals()?;
-    let cluster = options.cluster.connect(&mut framework, options.network.needs_kube_proxy_credentials()).await?;
-    let (recorder, inspector) = Recorder::with_inspector();
+    let cluster = options.cluster.connect(&mut framework, options.network.needs_kube_proxy_permissions()).await?;
+    let (inspector_backend, inspector) = InspectorBackend::with_inspector();
     let console = ConsoleServer::start(options.console.server_options(configz)?, inspector).await?;
     let mut tasks = JoinSet::new();
     let backend = if let Some(cluster) = cluster {
@@ -83,7 +83,7 @@ async fn serve(mut options: Options, mut configz: BTreeMap<String, String>) -> a
         framework,
         backend,
         console: console.address.clone(),
-        recorder,
+        inspector_backend,
         lease_duration: options.leader_elect.then_some(options.leader_elect_lease_duration),
         maintenance_lead_time: options.maintenance_lead_time,
         failover_timeout: options.failover_timeout,

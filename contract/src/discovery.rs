@@ -12,7 +12,7 @@ use crate::OfferedPorts;
 const NAME_LABELS: [&str; 3] = ["app.kubernetes.io/name", "app", "k8s-app"];
 
 /// Gives a task, which has its resources, its pod's labels and `DiscoveryInfo`.
-pub fn advertise(task: TaskInfo, pod: &Pod) -> TaskInfo {
+pub fn with_discovery_info(task: TaskInfo, pod: &Pod) -> TaskInfo {
     let (name, mut labels) = (pod.full_name(), pod.metadata.labels.clone().unwrap_or_default());
     let offered = OfferedPorts::of(pod, &task.resources).unwrap_or_default();
     let describe = |port: &ContainerPort| {
@@ -63,7 +63,8 @@ mod tests {
             json!({"metadata": metadata, "spec": {"containers": [{"name": "c", "ports": ports}]}}),
         );
         let task = TaskInfo { resources: parse_resources("ports:[31007-31007]").unwrap(), ..TaskInfo::default() };
-        let TaskInfo { labels: Some(labels), discovery: Some(found), .. } = advertise(task, &pod.unwrap()) else {
+        let TaskInfo { labels: Some(labels), discovery: Some(found), .. } = with_discovery_info(task, &pod.unwrap())
+        else {
             panic!("bare")
         };
         assert_eq!(

@@ -26,12 +26,12 @@ pub struct Envelope {
 
 /// Whether Secrets may pass through Mesos.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Secrets {
+pub enum SecretPolicy {
     Refuse,
     Send,
 }
 
-impl Secrets {
+impl SecretPolicy {
     pub(crate) fn check(self, bundle: &PodBundle) -> Result<(), Error> {
         let (Self::Refuse, Some(secret)) = (self, bundle.referenced_objects().secrets.first()) else { return Ok(()) };
         let secret = secret.metadata.name.clone().unwrap_or_default();
@@ -62,7 +62,7 @@ pub(crate) fn deserialize_bundle<'de, D: Deserializer<'de>>(deserializer: D) -> 
 }
 
 impl Envelope {
-    pub fn encode(&self, secrets: Secrets) -> Result<Vec<u8>, Error> {
+    pub fn encode(&self, secrets: SecretPolicy) -> Result<Vec<u8>, Error> {
         secrets.check(&self.bundle)?;
         versioned::encode_within_limit("the pod with its ConfigMaps and Secrets", self)
     }
@@ -112,7 +112,7 @@ mod tests {
         let envelope = Envelope::decode(VERSION_1.as_bytes()).unwrap();
         assert_eq!(envelope.bundle.pod().full_name().to_string(), "default/web");
         assert_eq!((envelope.settings.generation, envelope.output_to_sandbox), (3, true));
-        assert_eq!(String::from_utf8(envelope.encode(Secrets::Send).unwrap()).unwrap(), VERSION_1);
+        assert_eq!(String::from_utf8(envelope.encode(SecretPolicy::Send).unwrap()).unwrap(), VERSION_1);
     }
 
     #[test]
@@ -124,7 +124,7 @@ mod tests {
 
     #[test]
     fn a_secret_is_refused_by_name_unless_allowed() {
-        let refusal = Envelope::decode(VERSION_1.as_bytes()).unwrap().encode(Secrets::Refuse).unwrap_err();
+        let refusal = Envelope::decode(VERSION_1.as_bytes()).unwrap().encode(SecretPolicy::Refuse).unwrap_err();
         assert!(refusal.to_string().contains(r#"default/web needs the Secret "db""#), "{refusal}");
     }
 
@@ -138,7 +138,7 @@ mod tests {
     fn the_size_limit_holds_both_ways() {
         let mut envelope = Envelope::decode(VERSION_1.as_bytes()).unwrap();
         envelope.settings.flags.insert("big".into(), "x".repeat(MAX_BYTES));
-        assert!(matches!(envelope.encode(Secrets::Send), Err(Error::TooLarge { .. })));
+        assert!(matches!(envelope.encode(SecretPolicy::Send), Err(Error::TooLarge { .. })));
         assert!(matches!(Envelope::decode(&vec![b' '; MAX_BYTES + 1]), Err(Error::TooLarge { .. })));
     }
 }

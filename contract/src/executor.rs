@@ -10,9 +10,9 @@ use mesolet_proto::v1::{
 use crate::program::{NAME, Program};
 
 /// The executor's default CPU request.
-pub const EXECUTOR_CPUS: Millicpus = Millicpus(100);
+pub const DEFAULT_EXECUTOR_CPUS: Millicpus = Millicpus(100);
 /// The executor's default memory request. Mesos counts its page cache, which includes its binary, against this.
-pub const EXECUTOR_MEM: Mebibytes = Mebibytes(128);
+pub const DEFAULT_EXECUTOR_MEM: Mebibytes = Mebibytes(128);
 
 const DEFAULT_AGENT_PORT: u16 = 5051;
 

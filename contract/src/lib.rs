@@ -42,9 +42,9 @@ mod task_id;
 mod versioned;
 pub mod volumes;
 
-pub use discovery::advertise;
-pub use envelope::{Envelope, Secrets, task_info};
-pub use executor::{EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, node_name, sandbox_path};
+pub use discovery::with_discovery_info;
+pub use envelope::{Envelope, SecretPolicy, task_info};
+pub use executor::{DEFAULT_EXECUTOR_CPUS, DEFAULT_EXECUTOR_MEM, ExecutorSpec, node_name, sandbox_path};
 pub use flags::{EncodedKubeletConfig, InvalidSetting, UpgradedArgs};
 pub use message::{ExecutorResponse, Origin, Release, Request, UpgradeState, UpgradeStatus};
 pub use node_config::{ExecutorOptions, NodeConfig};

@@ -5,7 +5,7 @@ use mesolet_pod::PodBundle;
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{deserialize_bundle, serialize_bundle};
-use crate::{EncodedKubeletConfig, Error, Secrets, TaskId, versioned};
+use crate::{EncodedKubeletConfig, Error, SecretPolicy, TaskId, versioned};
 
 /// Write it only with [`Self::encode`], which checks its Secrets and its size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,7 +46,7 @@ struct Message<T> {
 }
 
 impl Request {
-    pub fn encode(&self, secrets: Secrets) -> Result<Vec<u8>, Error> {
+    pub fn encode(&self, secrets: SecretPolicy) -> Result<Vec<u8>, Error> {
         if let Self::Update { bundle, .. } = self {
             secrets.check(bundle)?;
         }
@@ -68,7 +68,7 @@ impl ExecutorResponse {
     }
 
     /// Whether the scheduler can stop repeating `request`.
-    pub fn settles(&self, request: &Request) -> bool {
+    pub fn is_response_to(&self, request: &Request) -> bool {
         match (self, request) {
             (Self::Updated { task, revision, .. }, Request::Update { task: asked, revision: wanted, .. }) => {
                 task == asked && revision >= wanted
@@ -158,7 +158,10 @@ mod tests {
     #[test]
     fn version_1_reads_and_is_what_is_written() {
         for stored in REQUESTS {
-            assert_eq!(Request::decode(stored.as_bytes()).unwrap().encode(Secrets::Refuse).unwrap(), stored.as_bytes());
+            assert_eq!(
+                Request::decode(stored.as_bytes()).unwrap().encode(SecretPolicy::Refuse).unwrap(),
+                stored.as_bytes()
+            );
         }
         for stored in ANSWERS {
             assert_eq!(ExecutorResponse::decode(stored.as_bytes()).unwrap().encode(), stored.as_bytes());
@@ -181,8 +184,8 @@ mod tests {
             let request = Request::decode(request.as_bytes()).unwrap();
             for (answered, answer) in ANSWERS.iter().enumerate() {
                 let answer = ExecutorResponse::decode(answer.as_bytes()).unwrap();
-                assert_eq!(answer.settles(&request), asked == answered);
-                assert!(!answer.settles(&later));
+                assert_eq!(answer.is_response_to(&request), asked == answered);
+                assert!(!answer.is_response_to(&later));
             }
         }
     }

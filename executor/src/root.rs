@@ -80,14 +80,14 @@ pub(crate) fn acquire(options: &ExecutorOptions, sandbox: &Path) -> Result<DirLo
 
 /// An executor never uses the checkpoint or the volume links of an earlier one.
 fn remove_executor_state(root: &Path) -> io::Result<()> {
-    _ = tree::remove(&LocalNode::provided_volumes(root));
+    _ = tree::remove(&LocalNode::volume_links_dir(root));
     tree::remove(&Checkpoint::directory(root))
 }
 
 /// What [`remove_executor_state`] would remove from a directory that mesolet has never used.
 fn foreign_state(root: &Path) -> Option<PathBuf> {
     let is_new = !LocalNode::exists_in(root) && !root.join(LOCK_FILE).exists();
-    [LocalNode::provided_volumes(root), Checkpoint::directory(root)].into_iter().find(|path| is_new && path.exists())
+    [LocalNode::volume_links_dir(root), Checkpoint::directory(root)].into_iter().find(|path| is_new && path.exists())
 }
 
 /// The marker's name is not proof enough, since an unrelated file or directory may have it.

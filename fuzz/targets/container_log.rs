@@ -12,11 +12,11 @@ use mesolet_fuzz::{Chunker, with_heap_limit};
 
 /// The first of these in an input is replaced by 16 KiB, so that short inputs reach the size at which Docker splits a
 /// line.
-const PIECE: &[u8] = b"<piece>";
+const MAX_READ_BYTES: &[u8] = b"<piece>";
 
 fn expand(input: &[u8]) -> Vec<u8> {
-    match input.windows(PIECE.len()).position(|window| window == PIECE) {
-        Some(at) => [&input[..at], &[b'x'; 16 << 10], &input[at + PIECE.len()..]].concat(),
+    match input.windows(MAX_READ_BYTES.len()).position(|window| window == MAX_READ_BYTES) {
+        Some(at) => [&input[..at], &[b'x'; 16 << 10], &input[at + MAX_READ_BYTES.len()..]].concat(),
         None => input.to_vec(),
     }
 }

@@ -3,7 +3,7 @@
 #![no_main]
 
 use mesolet_contract::identity::{CertificateRequests, CertificateResponse};
-use mesolet_contract::{Envelope, Error, ExecutorResponse, Request, Secrets};
+use mesolet_contract::{Envelope, Error, ExecutorResponse, Request, SecretPolicy};
 use mesolet_fuzz::with_heap_limit;
 
 /// Stands for a secret in the seeds.
@@ -27,10 +27,13 @@ fn check<T>(bytes: &[u8], decode: fn(&[u8]) -> Result<T, Error>, encode: fn(&T) 
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Some(envelope) = check(bytes, Envelope::decode, |it| it.encode(Secrets::Send).unwrap()) {
-        assert_eq!(envelope.encode(Secrets::Refuse).is_ok(), envelope.bundle.referenced_objects().secrets.is_empty());
+    if let Some(envelope) = check(bytes, Envelope::decode, |it| it.encode(SecretPolicy::Send).unwrap()) {
+        assert_eq!(
+            envelope.encode(SecretPolicy::Refuse).is_ok(),
+            envelope.bundle.referenced_objects().secrets.is_empty()
+        );
     }
-    check(bytes, Request::decode, |it| it.encode(Secrets::Send).unwrap());
+    check(bytes, Request::decode, |it| it.encode(SecretPolicy::Send).unwrap());
     check(bytes, ExecutorResponse::decode, ExecutorResponse::encode);
     check(bytes, CertificateRequests::decode, CertificateRequests::encode);
     check(bytes, CertificateResponse::decode, CertificateResponse::encode);

@@ -76,7 +76,7 @@ impl LocalNode {
 
     /// The directory in which the kubelet's caller provides PersistentVolumes that have a `csi` source. Each is a
     /// symlink, named after the volume, to the volume's directory.
-    pub fn provided_volumes(root_dir: &Path) -> PathBuf {
+    pub fn volume_links_dir(root_dir: &Path) -> PathBuf {
         root_dir.join("provided")
     }
 

@@ -83,7 +83,7 @@ fn pod_limit(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason
 
 fn reserved_for_daemon_sets(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
     let is_reserved = input.settings.reserved_for_daemon_sets.contains(&info.node.name);
-    (is_reserved && !input.pod.targets_one_node()).then_some(UnschedulableReason::ReservedForDaemons)
+    (is_reserved && !input.pod.targets_one_node()).then_some(UnschedulableReason::ReservedForDaemonSets)
 }
 
 fn topology_labels(FilterInput { inter_pod, .. }: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {

@@ -19,7 +19,7 @@ pub enum UnschedulableReason {
     /// The API server has no Node for the agent yet.
     NoNodeObject,
     /// The node is new, and the pods of DaemonSets go first.
-    ReservedForDaemons,
+    ReservedForDaemonSets,
     /// The node is at its limit of this many pods.
     TooManyPods(u64),
     /// The node lacks this topology key of a spread constraint or an affinity term.
@@ -192,7 +192,7 @@ impl UnschedulableReason {
             Self::Cordoned => "cordoned".to_owned(),
             Self::Taint(taint) => format!("taint {taint}"),
             Self::NoNodeObject => "no Node".to_owned(),
-            Self::ReservedForDaemons => "new".to_owned(),
+            Self::ReservedForDaemonSets => "new".to_owned(),
             Self::TooManyPods(_) => "pod limit".to_owned(),
             Self::NoTopologyLabel(key) => format!("label {key}"),
             Self::MaxSkew(key) => format!("spread over {key}"),
@@ -265,7 +265,7 @@ impl UnschedulableReason {
             Self::Cordoned => "cordoned".to_owned(),
             Self::Taint(taint) => format!("tainted {taint}, which it does not tolerate"),
             Self::NoNodeObject => "without a Node so far".to_owned(),
-            Self::ReservedForDaemons => "new, and taking the pods of DaemonSets first".to_owned(),
+            Self::ReservedForDaemonSets => "new, and taking the pods of DaemonSets first".to_owned(),
             Self::TooManyPods(most) => format!("at the limit of {most} pods"),
             Self::NoTopologyLabel(key) => format!("without the topology label {key}"),
             Self::MaxSkew(key) => format!("past the skew that its spread over {key} allows"),

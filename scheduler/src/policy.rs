@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use mesolet_contract::{DefaultRequests, EncodedKubeletConfig, ExecutorSpec, NodeConfig, Secrets};
+use mesolet_contract::{DefaultRequests, EncodedKubeletConfig, ExecutorSpec, NodeConfig, SecretPolicy};
 use mesolet_placement::Scoring;
 use mesolet_pod::{Mebibytes, Millicpus};
 
@@ -20,7 +20,7 @@ pub struct Policy {
     pub scoring: Scoring,
     /// The most pods on a node that has not yet reported its own limit.
     pub max_pods: u64,
-    pub secrets: Secrets,
+    pub secrets: SecretPolicy,
     /// How long a task may be unreachable before it counts as ended. With `None` it never does.
     pub unreachable_timeout: Option<Duration>,
 }
@@ -53,12 +53,12 @@ impl Default for Policy {
         Self {
             role: "*".to_owned(),
             default_requests: DefaultRequests::default(),
-            executor_cpus: mesolet_contract::EXECUTOR_CPUS,
-            executor_mem: mesolet_contract::EXECUTOR_MEM,
+            executor_cpus: mesolet_contract::DEFAULT_EXECUTOR_CPUS,
+            executor_mem: mesolet_contract::DEFAULT_EXECUTOR_MEM,
             unmanaged_ports: PortSet::default(),
             scoring: Scoring::default(),
             max_pods: NodeConfig::default().kubelet.max_pods,
-            secrets: Secrets::Refuse,
+            secrets: SecretPolicy::Refuse,
             unreachable_timeout: None,
         }
     }

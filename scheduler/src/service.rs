@@ -17,7 +17,7 @@ use crate::cluster::{Cluster, FrameworkConfigMap};
 use crate::core::Notice;
 use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
 use crate::election::Election;
-use crate::inspect::{LeaderInfo, Recorder};
+use crate::inspect::{InspectorBackend, LeaderInfo};
 use crate::leader_record::ConsoleAddress;
 use crate::log::{LastWarning, log_notice};
 use crate::manifests::{Journal, ManifestController, ManifestKind, StateDir};
@@ -58,7 +58,7 @@ pub struct Service {
     pub framework: Framework,
     pub backend: Backend,
     pub console: ConsoleAddress,
-    pub recorder: Recorder,
+    pub inspector_backend: InspectorBackend,
     /// With an API server, how long a dead leader's Lease blocks the standbys. `None` turns leader election off.
     pub lease_duration: Option<Duration>,
     /// With an API server, how long before a maintenance window its agents' pods are evicted.
@@ -93,7 +93,7 @@ impl Service {
     }
 
     async fn serve(self) -> Result<(), Error> {
-        let Self { framework, backend, console, mut recorder, mut pods, mut static_pods, .. } = self;
+        let Self { framework, backend, console, mut inspector_backend, mut pods, mut static_pods, .. } = self;
         let master = MasterClient::new(framework.masters.clone(), &framework.client)?;
         let (mut journal, store, api) = match backend {
             Backend::Files(state) => (state.load()?, Store::Files(state), None),
@@ -149,7 +149,7 @@ impl Service {
 
         let (mut last_warning, mut subscribed_once) = (LastWarning::default(), false);
         let mut heap_release = heap::IdleTimer::default();
-        recorder.start_leading(leader);
+        inspector_backend.start_leading(leader);
         loop {
             let (began, time) = (Instant::now(), Timestamp::now());
             let offers = controller.core.take_offer_count();
@@ -160,13 +160,13 @@ impl Service {
                     last_warning.clear();
                 }
                 log_notice(&notice);
-                recorder.handle_notice((began, time), &controller.core, &notice);
+                inspector_backend.handle_notice((began, time), &controller.core, &notice);
             }
             if heap_release.poll_due(began) {
-                recorder.compact(&controller.core, cluster.as_ref());
+                inspector_backend.compact(&controller.core, cluster.as_ref());
                 heap::release();
             }
-            recorder.handle_step((began, time), offers);
+            inspector_backend.handle_step((began, time), offers);
             if let Some(journal) = controller.poll_journal() {
                 store.save(journal).await?;
             }
@@ -181,7 +181,7 @@ impl Service {
                 () = sleep_until(deadlines.into_iter().flatten().min()) => {}
                 Some(update) = next(&mut pods) => controller.handle_update(Instant::now(), ManifestKind::Ordinary, update),
                 Some(update) = next(&mut static_pods) => controller.handle_update(Instant::now(), ManifestKind::Static, update),
-                Some(query) = recorder.queries.recv() => recorder.answer_query(query, &controller, cluster.as_ref()),
+                Some(query) = inspector_backend.queries.recv() => inspector_backend.answer_query(query, &controller, cluster.as_ref()),
                 Some(event) = OptionFuture::from(cluster.as_mut().map(Cluster::next_event)) => {
                     if let Some(cluster) = &mut cluster {
                         cluster.handle_event(&mut controller.core, event);
@@ -195,7 +195,7 @@ impl Service {
                     }
                     Err(error) => {
                         last_warning.warn(printable(&error.to_string()).into_owned());
-                        recorder.handle_error(&error);
+                        inspector_backend.handle_error(&error);
                     }
                     Ok(()) => {}
                 },

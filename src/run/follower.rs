@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use mesolet_contract::output::{Entry, PIECE, Reader};
+use mesolet_contract::output::{Entry, MAX_READ_BYTES, Reader};
 use mesolet_contract::{StatusUpdate, sandbox_path};
 use mesolet_daemon::Backoff;
 use mesolet_pod::NamespacedName;
@@ -113,9 +113,9 @@ impl Follower {
     async fn read_new_output(&mut self, reader: &mut Option<Reader>) -> anyhow::Result<bool> {
         let mut got_output = false;
         while let Some(active) = reader.as_mut().filter(|active| !active.ended()) {
-            let (file, offset) = active.wanted();
-            let fed = match self.read(&file, offset, PIECE as u64).await {
-                Ok(piece) => active.feed(piece.map(|(_, data)| data).as_deref()).map_err(anyhow::Error::from),
+            let (file, offset) = active.next_read();
+            let fed = match self.read(&file, offset, MAX_READ_BYTES as u64).await {
+                Ok(piece) => active.handle_read(piece.map(|(_, data)| data).as_deref()).map_err(anyhow::Error::from),
                 Err(error) if error.downcast_ref().is_some_and(client::Error::is_permanent) => Err(error),
                 Err(error) => return Err(error),
             };

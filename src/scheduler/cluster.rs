@@ -49,7 +49,11 @@ fn lifetime(text: &str) -> Result<Duration> {
 
 impl Options {
     /// `None` with no `--kubeconfig`. Tells the framework's executors where the API server is.
-    pub(super) async fn connect(self, framework: &mut Framework, proxy_rights: bool) -> Result<Option<ClusterOptions>> {
+    pub(super) async fn connect(
+        self,
+        framework: &mut Framework,
+        needs_kube_proxy_permissions: bool,
+    ) -> Result<Option<ClusterOptions>> {
         let Some(path) = self.kubeconfig else { return Ok(None) };
         let config = kubeconfig::load(&path).await?;
         let server = self.advertise_api_server.unwrap_or_else(|| config.cluster_url.to_string());
@@ -72,7 +76,13 @@ impl Options {
         );
         let (lifetime, agents) = (self.node_certificate_lifetime, AgentAccess::of(framework));
         Ok(Some(ClusterOptions {
-            certificates: CertificateOptions { server_authorities, client_authorities, lifetime, proxy_rights, agents },
+            certificates: CertificateOptions {
+                server_authorities,
+                client_authorities,
+                lifetime,
+                needs_kube_proxy_permissions,
+                agents,
+            },
             volumes: VolumeOptions::of(framework),
             connection: Connection::new(config)
                 .with_context(|| format!("cannot use the kubeconfig {}", path.display()))?,

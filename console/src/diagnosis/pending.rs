@@ -178,7 +178,7 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static st
         Reason::AgentUnlisted | Reason::ExecutorUnlisted => {
             one("waiting", "If that lasts, have the master's ACLs show the scheduler agents and its own executors.")
         }
-        Reason::ReservedForDaemons | Reason::Other(_) | Reason::ExecutorStartingOrEnding => ("waiting", Vec::new()),
+        Reason::ReservedForDaemonSets | Reason::Other(_) | Reason::ExecutorStartingOrEnding => ("waiting", Vec::new()),
     }
 }
 

@@ -81,7 +81,7 @@ pub struct ClusterCheck {
     pub kubeconfig: Option<PathBuf>,
     pub namespace: String,
     /// Whether nodes get a certificate for kube-proxy.
-    pub proxy_rights: bool,
+    pub needs_kube_proxy_permissions: bool,
     /// The settings are a running scheduler's, which may be on another machine.
     pub of_running_scheduler: bool,
     /// Run a task on each agent, and wait this long for them.

@@ -16,14 +16,14 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, TaskId};
 
 /// The most bytes that the agent's `READ_FILE` returns in one call. No record is longer.
-pub const PIECE: usize = 64 << 10;
+pub const MAX_READ_BYTES: usize = 64 << 10;
 /// The directory, in the sandbox, of every task's [`directory`].
 pub const ROOT: &str = "output";
 pub const OLDEST_SEGMENT_FILE: &str = "oldest";
 const NAME_IN_ERRORS: &str = "the task's output";
 const VERSION: u32 = 1;
-/// Leaves room in a [`PIECE`] for the record's header line.
-const LONGEST_BODY: usize = PIECE / 2;
+/// Leaves room in a [`MAX_READ_BYTES`] for the record's header line.
+const LONGEST_BODY: usize = MAX_READ_BYTES / 2;
 
 /// Relative to the sandbox.
 pub fn directory(task: &TaskId) -> String {
@@ -109,7 +109,7 @@ pub fn decode(bytes: &[u8]) -> Result<(Vec<Record>, usize), Error> {
         });
         rest = &rest[whole..];
     }
-    if rest.len() >= PIECE { Err(malformed()) } else { Ok((records, bytes.len() - rest.len())) }
+    if rest.len() >= MAX_READ_BYTES { Err(malformed()) } else { Ok((records, bytes.len() - rest.len())) }
 }
 
 #[cfg(test)]
@@ -147,7 +147,7 @@ mod tests {
     fn new_kinds_are_passed_over_but_damage_and_a_new_version_are_errors() {
         assert_eq!(decode(b"later 1 x\n?\nnote 3\n\"a\"\nnext 0\n\n").unwrap().0, [Record::Next]);
         assert_eq!(decode(b"mesolet-output 0 2\n\n"), Err(Error::Version { what: NAME_IN_ERRORS, version: 2 }));
-        for damaged in [&b"note\n"[..], b"note 99999999\n", b"note 1\nab", &[0; PIECE]] {
+        for damaged in [&b"note\n"[..], b"note 99999999\n", b"note 1\nab", &[0; MAX_READ_BYTES]] {
             assert!(matches!(decode(damaged), Err(Error::Malformed { .. })));
         }
     }

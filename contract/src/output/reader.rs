@@ -26,8 +26,8 @@ impl Reader {
         Self { directory: directory(task), segment: 0, offset: 0, state: State::Reading }
     }
 
-    /// The file, relative to the sandbox, and the offset at which to read [`PIECE`](super::PIECE) bytes.
-    pub fn wanted(&self) -> (String, u64) {
+    /// The file, relative to the sandbox, and the offset at which to read [`MAX_READ_BYTES`](super::PIECE) bytes.
+    pub fn next_read(&self) -> (String, u64) {
         match self.state {
             State::FindingOldest => (format!("{}/{OLDEST_SEGMENT_FILE}", self.directory), 0),
             _ => (format!("{}/{}", self.directory, self.segment), self.offset),
@@ -35,7 +35,7 @@ impl Reader {
     }
 
     /// Decodes the bytes read at [`wanted`](Self::wanted). `piece` is `None` if there is no such file.
-    pub fn feed(&mut self, piece: Option<&[u8]>) -> Result<Vec<Entry>, Error> {
+    pub fn handle_read(&mut self, piece: Option<&[u8]>) -> Result<Vec<Entry>, Error> {
         match (self.state, piece) {
             (State::Ended, _) => {}
             (State::FindingOldest, piece) => {

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::identity::IssuedCertificates;
-use mesolet_contract::{EncodedKubeletConfig, Envelope, OfferedPorts, Secrets};
+use mesolet_contract::{EncodedKubeletConfig, Envelope, OfferedPorts, SecretPolicy};
 use mesolet_pod::{PodBundle, PodUid};
 use mesolet_proto::v1::TaskId;
 use mesolet_runtime::RuntimeKind;
@@ -120,7 +120,7 @@ impl Checkpoint {
     /// `None` removes the file.
     pub(crate) fn save_pod(&self, id: &TaskId, pod: Option<&SavedPod>) -> io::Result<()> {
         let store = |SavedPod { envelope, revision, ports, volumes, probed }: SavedPod| {
-            let envelope = serde_json::from_slice(&envelope.encode(Secrets::Send).map_err(io::Error::other)?)?;
+            let envelope = serde_json::from_slice(&envelope.encode(SecretPolicy::Send).map_err(io::Error::other)?)?;
             io::Result::Ok(StoredPod { revision, ports, volumes, probed, envelope })
         };
         self.save(file_name("pods", id), pod.cloned().map(store).transpose()?.as_ref())

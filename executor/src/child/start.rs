@@ -81,7 +81,7 @@ impl Child {
             Some((id, (uid, directory)))
         });
         let unrecoverable = UnrecoverableTasks(unrecoverable.collect());
-        let link_dir = node.as_ref().map(|node| LocalNode::provided_volumes(node.root_dir()));
+        let link_dir = node.as_ref().map(|node| LocalNode::volume_links_dir(node.root_dir()));
         let volumes = Volumes { sandbox: environment.sandbox.clone(), link_dir };
         let recovering = !pods.is_empty() || !unrecoverable.0.is_empty();
         let is_started = |id: &TaskId| tasks.get(id).is_some_and(|task| matches!(task.phase, TaskPhase::Started(..)));

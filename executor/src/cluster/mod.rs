@@ -49,7 +49,7 @@ pub(crate) fn open(
     mut start_gate: watch::Receiver<Option<NodeNames>>,
 ) -> io::Result<Option<(ClusterClient, ClusterInputs)>> {
     let Some(api_server) = &options.api_server else { return Ok(None) };
-    let identity = Identity::open(root, &sandbox, api_server, options.network.needs_kube_proxy_credentials())?;
+    let identity = Identity::open(root, &sandbox, api_server, options.network.needs_kube_proxy_permissions())?;
     let connection = identity.connection.clone();
     let api = ClusterParts { connection: connection.clone(), register_node: false, kubelet_port: options.kubelet_port };
     let proxy_kubeconfig = identity.proxy_kubeconfig.subscribe();

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use mesolet_contract::output::{Entry, OLDEST_SEGMENT_FILE, PIECE, Record, decode};
+use mesolet_contract::output::{Entry, MAX_READ_BYTES, OLDEST_SEGMENT_FILE, Record, decode};
 use mesolet_daemon::{atomic_file, page_cache};
 use tracing::warn;
 
@@ -109,7 +109,7 @@ impl Segments {
 /// Visits a segment's whole records, a piece at a time, and returns how many bytes they take.
 fn read_segment(path: &Path, mut visit: impl FnMut(Record)) -> io::Result<u64> {
     let (file, mut unread, mut length) = (File::open(path)?, Vec::new(), 0);
-    while (&file).take(PIECE as u64).read_to_end(&mut unread)? > 0 {
+    while (&file).take(MAX_READ_BYTES as u64).read_to_end(&mut unread)? > 0 {
         let (records, used) = decode(&unread).map_err(io::Error::other)?;
         records.into_iter().for_each(&mut visit);
         unread.drain(..used);

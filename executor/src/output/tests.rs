@@ -2,7 +2,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
-use mesolet_contract::output::{Entry, PIECE, Reader, directory};
+use mesolet_contract::output::{Entry, MAX_READ_BYTES, Reader, directory};
 use mesolet_kubelet::ContainerLog;
 
 use super::Outputs;
@@ -16,10 +16,11 @@ fn task() -> mesolet_contract::TaskId {
 fn catch_up(reader: &mut Reader, sandbox: &Path) -> Vec<Entry> {
     let mut entries = Vec::new();
     loop {
-        let (path, offset) = reader.wanted();
+        let (path, offset) = reader.next_read();
         let file = fs::read(sandbox.join(path)).ok();
-        let piece = file.as_deref().map(|file| &file[offset as usize..file.len().min(offset as usize + PIECE)]);
-        entries.extend(reader.feed(piece).unwrap());
+        let piece =
+            file.as_deref().map(|file| &file[offset as usize..file.len().min(offset as usize + MAX_READ_BYTES)]);
+        entries.extend(reader.handle_read(piece).unwrap());
         if reader.caught_up() {
             return entries;
         }
@@ -53,7 +54,7 @@ fn a_reader_that_keeps_up_gets_every_byte_and_a_late_one_is_told_what_it_missed(
     let directory = sandbox.path().join(directory(&task()));
     let mut segments =
         Segments::open(directory.clone(), SegmentLimits { segment_bytes: 1, segments: 2 }, drop).unwrap();
-    let every_byte: Vec<u8> = (0..=255).cycle().take(3 * PIECE).collect();
+    let every_byte: Vec<u8> = (0..=255).cycle().take(3 * MAX_READ_BYTES).collect();
     for written in [&every_byte[..], b"b", b"c", b"d"] {
         segments.append([output(written)]);
         assert_eq!(text(&catch_up(&mut prompt, sandbox.path())), written);

@@ -69,7 +69,7 @@ pub(super) async fn set_up(
         }
         MountedVolume { read_only, ..host_path::check(host_path).await? }
     } else {
-        let provided = || fs::read_link(LocalNode::provided_volumes(context.node.root_dir()).join(name)).ok();
+        let provided = || fs::read_link(LocalNode::volume_links_dir(context.node.root_dir()).join(name)).ok();
         let source = spec.local.map(|local| Path::new("/").join(local.path));
         let source = source.or_else(|| spec.csi.and_then(|_| provided()));
         let source = source.ok_or_else(|| VolumeError::UnsupportedSource(name.to_owned()))?;

@@ -92,7 +92,7 @@ settings! {
 
 impl ClusterNetworkOptions {
     /// The Node authorizer shows a node only its own Node, so routes too need the rights of kube-proxy.
-    pub fn needs_kube_proxy_credentials(&self) -> bool {
+    pub fn needs_kube_proxy_permissions(&self) -> bool {
         self.run_proxy || self.install_routes
     }
 }

@@ -123,7 +123,8 @@ impl ClusterOptions {
     /// Returns once the API server answers, and grants every permission that the scheduler needs.
     pub(crate) async fn open_config_map(&self, framework_name: &str) -> Result<FrameworkConfigMap, Error> {
         let client = self.connection.client(Rate::UNLIMITED);
-        permissions::check(&client, &self.namespace, framework_name, self.certificates.proxy_rights).await?;
+        permissions::check(&client, &self.namespace, framework_name, self.certificates.needs_kube_proxy_permissions)
+            .await?;
         Ok(FrameworkConfigMap::new(client, &self.namespace, framework_name))
     }
 }

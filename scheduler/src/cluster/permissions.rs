@@ -52,15 +52,20 @@ const REQUIRED: &[(&str, &str, &[&str], Scope)] = &[
 ];
 
 /// Waits for an API server that is not up yet, but not for one that refuses the credentials.
-pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, proxy_rights: bool) -> Result<(), Error> {
+pub(super) async fn check(
+    client: &Client,
+    namespace: &str,
+    config_map: &str,
+    needs_kube_proxy_permissions: bool,
+) -> Result<(), Error> {
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
     let mut log = LastWarning::default();
     loop {
         let checked = async {
-            if proxy_rights {
+            if needs_kube_proxy_permissions {
                 grant_proxy_rights(client).await?;
             }
-            missing_permissions(client, namespace, config_map, proxy_rights).await
+            missing_permissions(client, namespace, config_map, needs_kube_proxy_permissions).await
         };
         match checked.await {
             Ok(missing) if missing.is_empty() => return Ok(()),
@@ -105,13 +110,13 @@ async fn create_proxier_binding(client: &Client, dry_run: bool) -> kube::Result<
     Api::all(client.clone()).create(&PostParams { dry_run, ..PostParams::default() }, &binding).await
 }
 
-/// The permissions that a scheduler needs and the client's user lacks. With `proxy_rights` it also checks that nodes
+/// The permissions that a scheduler needs and the client's user lacks. With `needs_kube_proxy_permissions` it also checks that nodes
 /// have the permissions of kube-proxy, or that this user could grant them. It changes nothing.
 pub async fn missing_permissions(
     client: &Client,
     namespace: &str,
     framework: &str,
-    proxy_rights: bool,
+    needs_kube_proxy_permissions: bool,
 ) -> kube::Result<Vec<String>> {
     let own = (namespace, framework);
     let approval = |signer: &str| ResourceAttributes {
@@ -126,7 +131,7 @@ pub async fn missing_permissions(
     let approvals = identity::SIGNERS.into_iter().filter(|_| lacks_wildcard).map(approval);
     let actions = Vec::from_iter(required.chain(approvals));
     let missing = try_join_all(actions.into_iter().map(|action| denied_action(client, action))).await?;
-    let mut for_nodes = if proxy_rights { missing_node_permission(client).await? } else { None };
+    let mut for_nodes = if needs_kube_proxy_permissions { missing_node_permission(client).await? } else { None };
     if for_nodes.is_some() {
         match create_proxier_binding(client, true).await {
             Ok(_) => for_nodes = None,

@@ -10,7 +10,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `routing` | `Core`'s handlers for pods, tasks, agents, sweeps and offers. Its `offers` is the scheduling cycle. |
+//! | `handlers` | `Core`'s handlers for pods, tasks, agents, sweeps and offers. Its `offers` is the scheduling cycle. |
 //! | `view` | `Core`'s state, for others to read. |
 //! | `queue` | The pods that should run, and the order of those that wait. |
 //! | `tasks`, `reconciler` | The task table, and its reconciliation. |
@@ -30,6 +30,7 @@ mod agents;
 mod assumed;
 mod explain;
 mod gangs;
+mod handlers;
 mod harness;
 mod listing;
 mod nominations;
@@ -41,7 +42,6 @@ mod queue;
 mod reconciler;
 mod resources;
 mod rollout;
-mod routing;
 mod sweeps;
 mod tasks;
 #[cfg(test)]

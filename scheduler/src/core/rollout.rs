@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{Origin, Program, Release, Request, Secrets, UpgradeState, UpgradeStatus};
+use mesolet_contract::{Origin, Program, Release, Request, SecretPolicy, UpgradeState, UpgradeStatus};
 use mesolet_daemon::Backoff;
 use mesolet_proto::v1::{AgentId, ExecutorId};
 
@@ -121,7 +121,7 @@ impl RolloutController {
     /// An executor that dies while it upgrades counts as a failure.
     pub(super) fn handle_executor_died(&mut self, now: Instant, agent: &AgentId, out: &mut Outbox) {
         if self.executors.get(agent).is_some_and(|upgrade| upgrade.started_here) {
-            self.transition(now, agent, (RolloutState::RolledBack, Some("it died in its turn".to_owned())), out);
+            self.transition(now, agent, (RolloutState::RolledBack, Some("it died during its upgrade".to_owned())), out);
         }
     }
 
@@ -137,7 +137,7 @@ impl RolloutController {
                 return out.timers.set_no_later_than(Timer::StartUpgrades, now + START_DELAY);
             }
             RolloutState::Upgrading if now - upgrade.last_contact > timeout => {
-                let detail = "it fell silent in its turn".to_owned();
+                let detail = "it stopped responding during its upgrade".to_owned();
                 return self.transition(now, agent, (RolloutState::Unknown, Some(detail)), out);
             }
             RolloutState::Upgrading => UPGRADING_QUERY_INTERVAL,
@@ -150,7 +150,7 @@ impl RolloutController {
         };
         let (sha256, args, settings) = (policy.sha256.clone(), wanted.executor.args.clone(), wanted.settings.clone());
         let release = Release { origin, sha256, args, settings, timeout_seconds: policy.timeout.as_secs() };
-        if let Ok(data) = (Request::Upgrade { release, begin: upgrade.started_here }).encode(Secrets::Refuse) {
+        if let Ok(data) = (Request::Upgrade { release, begin: upgrade.started_here }).encode(SecretPolicy::Refuse) {
             out.message(agent, &upgrade.executor, data);
         }
     }

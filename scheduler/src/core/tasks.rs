@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{ExecutorResponse, Request, Secrets, StatusUpdate, TaskId};
+use mesolet_contract::{ExecutorResponse, Request, SecretPolicy, StatusUpdate, TaskId};
 use mesolet_daemon::Backoff;
 use mesolet_pod::PodUid;
 use mesolet_proto::v1::scheduler::call;
@@ -261,7 +261,7 @@ impl TaskTable {
         out.timers.set(Timer::Update(id.clone()), now);
     }
 
-    pub(super) fn send_update(&mut self, now: Instant, id: &TaskId, secrets: Secrets, out: &mut Outbox) {
+    pub(super) fn send_update(&mut self, now: Instant, id: &TaskId, secrets: SecretPolicy, out: &mut Outbox) {
         let Some(task) = self.tasks.get_mut(id).filter(|task| task.launch.started) else { return };
         let Some((request, backoff)) = &mut task.update else { return };
         match request.encode(secrets) {
@@ -280,7 +280,7 @@ impl TaskTable {
     pub(super) fn handle_update_answer(&mut self, agent: &AgentId, answer: &ExecutorResponse, out: &mut Outbox) {
         for id in self.by_agent.get(agent).into_iter().flatten() {
             if let Some(task) = self.tasks.get_mut(id)
-                && task.update.take_if(|(request, _)| answer.settles(request)).is_some()
+                && task.update.take_if(|(request, _)| answer.is_response_to(request)).is_some()
                 && let ExecutorResponse::Updated { refusal: Some(refusal), .. } = answer
             {
                 out.notify(Notice::UpdateRefused(id.clone(), refusal.clone()));

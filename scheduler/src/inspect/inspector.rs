@@ -122,15 +122,15 @@ impl Inspector {
 }
 
 /// The loop's end of an [`Inspector`]: it keeps the history, the activity and the metrics, and answers queries.
-pub struct Recorder {
+pub struct InspectorBackend {
     inspector: Inspector,
     pub(crate) queries: mpsc::Receiver<Query>,
     history: History,
     activity: Activity,
 }
 
-impl Recorder {
-    /// The recorder goes to the [`Service`](crate::Service), and the inspector to whoever wants to read it.
+impl InspectorBackend {
+    /// The backend goes to the [`Service`](crate::Service), and the inspector to whoever wants to read it.
     pub fn with_inspector() -> (Self, Inspector) {
         let (sender, queries) = mpsc::channel(MAX_QUEUED_QUERIES);
         let inspector = Inspector { queries: sender, leader: Arc::default(), metrics: Arc::new(Metrics::new()) };

@@ -2,7 +2,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `inspector` | [`Inspector`] sends queries to the scheduler's loop, from any task, and [`Recorder`] answers them. |
+//! | `inspector` | [`Inspector`] sends queries to the scheduler's loop, from any task, and [`InspectorBackend`] answers them. |
 //! | `snapshot` | Copies of the state of pods and agents. |
 //! | `history` | What has happened to each pod. |
 //! | `activity`, `metrics` | Recent offers and launches, and the Prometheus metrics. |
@@ -15,5 +15,5 @@ mod snapshot;
 
 pub use self::activity::ActivitySeries;
 pub use self::history::{EntrySource, FailedLaunches, PodHistory, StartTimes, TimelineEntry};
-pub use self::inspector::{Inspector, LeaderInfo, Recorder, Unavailable};
+pub use self::inspector::{Inspector, InspectorBackend, LeaderInfo, Unavailable};
 pub use self::snapshot::{AgentSnapshot, ClusterSnapshot, PodSnapshot, PodStage, TaskSnapshot};

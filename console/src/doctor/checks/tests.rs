@@ -114,7 +114,7 @@ impl ClusterFixture {
             executor_source: served("10.0.0.9:1"),
             kubeconfig: None,
             namespace: "kube-system".into(),
-            proxy_rights: true,
+            needs_kube_proxy_permissions: true,
             of_running_scheduler: false,
             probe: None,
         };

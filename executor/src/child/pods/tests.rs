@@ -1,5 +1,5 @@
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_contract::Secrets;
+use mesolet_contract::SecretPolicy;
 use serde_json::{Value, json};
 
 use super::*;
@@ -44,7 +44,8 @@ impl Node {
     fn launch(&mut self, metadata: Value) {
         let bundle = version(metadata, "Pending");
         let envelope = Envelope { bundle, settings: <_>::default(), output_to_sandbox: false, bound_by_api: true };
-        let task = TaskInfo { task_id: TASK.into(), data: envelope.encode(Secrets::Refuse).ok(), ..<_>::default() };
+        let task =
+            TaskInfo { task_id: TASK.into(), data: envelope.encode(SecretPolicy::Refuse).ok(), ..<_>::default() };
         let task_pod = self.pods.accept_task(&task, Some(Duration::MAX), &mut <_>::default());
         self.apply(Event::Launch(TASK.into(), task_pod.unwrap()));
     }

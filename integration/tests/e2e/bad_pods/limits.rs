@@ -7,7 +7,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mesolet_contract::EXECUTOR_MEM;
+use mesolet_contract::DEFAULT_EXECUTOR_MEM;
 use mesolet_integration::{Machine, wait_for};
 
 /// The limit for all of the machine's pods together. It is low, so that a fork storm reaches it quickly.
@@ -45,7 +45,7 @@ impl Limits {
         let (cgroup, pids) = (hierarchy("memory").join(root).join("share"), executor.iter().map(|it| it.pid));
         // Memory that the processes have already stays charged to their old cgroup.
         let held: u64 = pids.clone().map(|pid| read_counter(format!("/proc/{pid}/status"), "RssAnon:") << 10).sum();
-        let limit = ((EXECUTOR_MEM.0 - PROGRAM_MIB) << 20) - held;
+        let limit = ((DEFAULT_EXECUTOR_MEM.0 - PROGRAM_MIB) << 20) - held;
         fs::create_dir(&cgroup).unwrap();
         fs::write(cgroup.join(if is_v2() { "memory.max" } else { "memory.limit_in_bytes" }), limit.to_string())
             .unwrap();

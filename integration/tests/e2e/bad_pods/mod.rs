@@ -12,7 +12,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use mesolet_contract::{EncodedKubeletConfig, Secrets, TaskId};
+use mesolet_contract::{EncodedKubeletConfig, SecretPolicy, TaskId};
 use mesolet_integration::{Machine, Runtime, Signal, on_both_runtimes, wait_for};
 use mesolet_proto::v1::TaskState::{TaskFailed, TaskKilled, TaskRunning};
 use serde_json::{Value, json};
@@ -131,7 +131,7 @@ fn launch(framework: &mut Framework<'_>, name: &str, mut spec: Value) -> TaskId 
     let (id, mut envelope) = envelope(name, spec, "");
     let flags = [("volume-stats-agg-period".to_owned(), "2s".to_owned())].into();
     envelope.settings = EncodedKubeletConfig { generation: 1, flags };
-    framework.launch_data(&id, envelope.encode(Secrets::Refuse).unwrap());
+    framework.launch_data(&id, envelope.encode(SecretPolicy::Refuse).unwrap());
     id
 }
 

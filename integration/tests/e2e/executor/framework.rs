@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use mesolet_contract::output::{self, Entry, Reader};
 use mesolet_contract::{
-    EncodedKubeletConfig, ExecutorResponse, ExecutorSpec, Origin, Program, Release, Request, Secrets, StatusUpdate,
-    TaskId, digest, task_info,
+    EncodedKubeletConfig, ExecutorResponse, ExecutorSpec, Origin, Program, Release, Request, SecretPolicy,
+    StatusUpdate, TaskId, digest, task_info,
 };
 use mesolet_integration::{Machine, Mesos, wait_for};
 use mesolet_proto::client::{Auth, ClientEvent, SchedulerClient, Settings};
@@ -99,7 +99,7 @@ impl<'m> Framework<'m> {
 
     pub(crate) fn launch(&mut self, name: &str, spec: Value) -> TaskId {
         let (id, envelope) = envelope(name, spec, "");
-        self.launch_data(&id, envelope.encode(Secrets::Send).unwrap());
+        self.launch_data(&id, envelope.encode(SecretPolicy::Send).unwrap());
         id
     }
 
@@ -180,14 +180,14 @@ impl<'m> Framework<'m> {
     fn send_message(&mut self, task: &TaskId, request: &Request) {
         let agent_id = self.statuses(task).next().unwrap().agent_id.clone().unwrap();
         let executor_id = self.executor.as_ref().unwrap().executor_id.clone();
-        self.client.send(call::Message { agent_id, executor_id, data: request.encode(Secrets::Send).unwrap() });
+        self.client.send(call::Message { agent_id, executor_id, data: request.encode(SecretPolicy::Send).unwrap() });
     }
 
     pub(crate) fn request(&mut self, task: &TaskId, request: &Request) -> ExecutorResponse {
         self.send_message(task, request);
         wait_for("an answer", || {
             self.poll();
-            self.answers.pop().filter(|answer| answer.settles(request))
+            self.answers.pop().filter(|answer| answer.is_response_to(request))
         })
     }
 
@@ -205,10 +205,12 @@ impl<'m> Framework<'m> {
     pub(crate) fn output(&self, id: &TaskId) -> String {
         let (mut reader, mut text) = (Reader::new(id), String::new());
         while {
-            let (path, offset) = reader.wanted();
+            let (path, offset) = reader.next_read();
             let file = fs::read(self.sandbox(id).join(path)).ok();
-            let piece = file.as_deref().map(|file| file[offset as usize..].chunks(output::PIECE).next().unwrap_or(&[]));
-            for entry in reader.feed(piece).unwrap() {
+            let piece = file
+                .as_deref()
+                .map(|file| file[offset as usize..].chunks(output::MAX_READ_BYTES).next().unwrap_or(&[]));
+            for entry in reader.handle_read(piece).unwrap() {
                 match entry {
                     Entry::Output { bytes, .. } => text += &String::from_utf8(bytes).unwrap(),
                     Entry::End => text += "<end>",

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mesolet_contract::{Secrets, task_info};
+use mesolet_contract::{SecretPolicy, task_info};
 use mesolet_integration::{Machine, Runtime, wait_for};
 use mesolet_proto::v1::TaskState::{TaskKilled, TaskKilling, TaskRunning, TaskStarting};
 use mesolet_proto::v1::{ExecutorInfo, TaskInfo};
@@ -35,8 +35,14 @@ fn the_executor_follows_the_executor_api() {
     let volumes = [json!({"name": "memory", "emptyDir": {"medium": "Memory"}})];
     let (id, pod) =
         envelope("slow", json!({"terminationGracePeriodSeconds": 500, "containers": [main], "volumes": volumes}), "");
-    let task =
-        task_info(&id, id.name(), pod.encode(Secrets::Refuse).unwrap(), "a".into(), ExecutorInfo::default(), vec![]);
+    let task = task_info(
+        &id,
+        id.name(),
+        pod.encode(SecretPolicy::Refuse).unwrap(),
+        "a".into(),
+        ExecutorInfo::default(),
+        vec![],
+    );
     let launch = json!({"type": "LAUNCH", "launch": {"task": TaskInfo { executor: None, ..task }}});
     agent.send(launch.clone());
     let starting = agent.update(503);

@@ -1,6 +1,6 @@
 //! How the executor handles tasks and framework messages.
 
-use mesolet_contract::{CpuAndMemory, EncodedKubeletConfig, ExecutorResponse, Request, Secrets};
+use mesolet_contract::{CpuAndMemory, EncodedKubeletConfig, ExecutorResponse, Request, SecretPolicy};
 use mesolet_daemon::DirLock;
 use mesolet_integration::{Machine, Runtime, wait_for};
 use mesolet_pod::{Mebibytes, Millicpus};
@@ -50,18 +50,19 @@ fn a_running_pod_is_not_restarted_by_bad_tasks_or_by_messages() {
         )
     };
     let (task, first) = web("red", "100m");
-    framework.launch_data(&task, first.encode(Secrets::Refuse).unwrap());
+    framework.launch_data(&task, first.encode(SecretPolicy::Refuse).unwrap());
     let progress = framework.wait_for(&task, TaskRunning);
     assert!(progress.ip.is_some());
     let containers = running(&machine, "web");
 
     machine.check("a task with bad data fails with the cause", || {
         let valid = |name| envelope(name, json!({"containers": [{}]}), "");
-        let escaping =
-            String::from_utf8(valid("c").1.encode(Secrets::Refuse).unwrap()).unwrap().replace("\"main\"", "\"../x\"");
+        let escaping = String::from_utf8(valid("c").1.encode(SecretPolicy::Refuse).unwrap())
+            .unwrap()
+            .replace("\"main\"", "\"../x\"");
         for (name, data, cause) in [
             ("a", b"\xff no pod".to_vec(), "the task is not a pod"),
-            ("b", first.encode(Secrets::Refuse).unwrap(), "but it carries the pod uid-web"),
+            ("b", first.encode(SecretPolicy::Refuse).unwrap(), "but it carries the pod uid-web"),
             ("c", escaping.into_bytes(), "containers[0].name"),
         ] {
             framework.launch_data(&valid(name).0, data);

@@ -45,7 +45,7 @@ pub struct CertificateOptions {
     /// The lifetime to request for certificates. The signer may shorten it.
     pub lifetime: Duration,
     /// Whether nodes need the permissions of kube-proxy too.
-    pub proxy_rights: bool,
+    pub needs_kube_proxy_permissions: bool,
     pub agents: AgentAccess,
 }
 

@@ -6,7 +6,7 @@
 //! | step | module | what happens to a new pod |
 //! |---|---|---|
 //! | 1 | `watch` | The watch delivers the pod, and it gets a [`TrackedPod`] (see `tracked`). |
-//! | 2 | `sync` | The pod is submitted to the core, where `core/routing/offers.rs` places it and launches a task. |
+//! | 2 | `sync` | The pod is submitted to the core, where `core/handlers/offers.rs` places it and launches a task. |
 //! | 3 | `sync` | The core reports the launch, and then that the executor has started the task. |
 //! | 4 | `writes` | The controller decides to bind the pod to its Node, and `cluster/writes.rs` makes the call. |
 //!

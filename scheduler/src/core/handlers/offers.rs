@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use mesolet_contract::{TaskId, advertise, sweep, task_info};
+use mesolet_contract::{TaskId, sweep, task_info, with_discovery_info};
 use mesolet_placement::{DryRun, UnschedulableReason};
 use mesolet_pod::{NamespacedName, PodExt};
 use mesolet_proto::v1::{AgentId, ExecutorInfo, Offer, TaskInfo};
@@ -207,7 +207,7 @@ impl Core {
         let launch =
             Launch { task, agent: agent.clone(), executor: executor.executor_id.clone(), ports, started: false };
         let info = task_info(&launch.task, &name, prepared.envelope.clone(), agent, executor, allocation.task.into());
-        offers.add_task(advertise(info, pod.bundle.pod()), allocation.remainder);
+        offers.add_task(with_discovery_info(info, pod.bundle.pod()), allocation.remainder);
         self.out.notify(Notice::Launched(launch.clone(), Box::new(details)));
         self.out.timers.set(Timer::Launch(launch.task.clone()), now + LAUNCH_TIMEOUT);
         let mut task = Task::new(launch, pod.from_api);
