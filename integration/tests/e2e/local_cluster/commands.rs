@@ -159,7 +159,9 @@ fn a_failed_command_names_its_cause_and_leaves_nothing() {
 #[ignore = "make test-long"]
 fn with_another_mesos_down_ends_the_framework_and_up_starts_a_new_one() {
     let machine = Machine::start(Runtime::Docker);
-    let (mesos, cluster) = (machine.start_mesos(&[]), machine.cluster());
+    // The cluster's scheduler has its own PID namespace, so the local Mesos takes it for a container.
+    let trust = ["--listen-trust=127.0.0.1"];
+    let (mesos, cluster) = (machine.start_mesos_with(&trust, &trust), machine.cluster());
     let running = || mesos.tasks().iter().filter(|task| task["state"] == "TASK_RUNNING").count();
     cluster.local("up", &["--master", mesos.master()]).success();
     assert!(cluster.local("load", &[IMAGE]).expect_code(1).stderr.contains("registry"));
