@@ -1,4 +1,4 @@
-# docs/reference/make-targets.md says what each target does. All but `build`, `check` and `lint` need root.
+# docs/reference/make-targets.md says what each target does. Those that start pods or install programs need root.
 
 HOST = $(shell rustc -vV | sed -n 's/^host: //p')
 BUILT = $(abspath $(or $(CARGO_TARGET_DIR),target))

@@ -65,7 +65,8 @@ pub(crate) struct Options {
     /// Manifests: files, directories, or - for standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// A Mesos master: host:port, http(s)://host:port, or a comma-separated list [default: the local Mesos, a stand-in]
+    /// A Mesos master: host:port, http(s)://host:port, a comma-separated list, or a zk:// URL
+    /// [default: the local Mesos, a stand-in]
     #[arg(long, value_name = "URL")]
     master: Option<Masters>,
     /// What the local Mesos's agent has, like "cpus:1.5;mem:700" [default: this machine's]

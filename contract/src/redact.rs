@@ -1,4 +1,4 @@
-//! Redaction. A message from a runtime or a probe may quote a command, in which `$(VAR)` may have expanded to one.
+//! Keeps Secrets out of messages. A runtime or a probe may quote a command in which `$(VAR)` expanded to a Secret.
 
 use std::cmp::Reverse;
 

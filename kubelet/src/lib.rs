@@ -15,7 +15,8 @@
 //! # Terms
 //!
 //! - A *run* is one container in the runtime, so each restart is a new run. Its *attempt* is its restart count.
-//! - A restarted kubelet *adopts* the pods of its [`LocalNode::incarnation`] that a source names. Its others are *orphans*.
+//! - A restarted kubelet *adopts* the pods of its [`LocalNode::incarnation`] that a source names. Its others are
+//!   *orphans*.
 //! - An *early sandbox* is started before its pod is bound to the node.
 //! - A *bundle* is a pod with its UID and, if it has no API server, its ConfigMaps and Secrets.
 //! - Work in a `crash::scope` is labelled with its pod's UID, so that `crashes` can tell which pod caused a crash.

@@ -56,7 +56,7 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
-    /// Removes the containers of any other [`LocalNode::incarnation`]. The rest are adopted as the sources name their pods.
+    /// Removes the containers of any other [`LocalNode::incarnation`]. The rest are adopted as sources name their pods.
     pub(crate) async fn start(parts: KubeletParts, updates: mpsc::Receiver<(Source, Update)>) -> Result<Self, Error> {
         let KubeletParts { node, runtime, settings, machine, sources, cluster, policy } = parts;
         configure_process(node.options.oom_score_adj);

@@ -94,7 +94,7 @@ pub(super) struct UpgradeFlags {
     /// An executor goes back to what it ran if its new child has not come up within this long
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = upgrade_timeout)]
     upgrade_timeout: Duration,
-    /// The rollout halts once more executors than this have gone back
+    /// The rollout halts once the upgrade has failed on more agents than this
     #[arg(long, value_name = "N", default_value_t = 0)]
     upgrade_max_failures: usize,
     /// The hashes that the program at --executor-path may have [default: this program's]

@@ -26,7 +26,7 @@ impl Reader {
         Self { directory: directory(task), segment: 0, offset: 0, state: State::Reading }
     }
 
-    /// The file, relative to the sandbox, and the offset at which to read [`MAX_READ_BYTES`](super::PIECE) bytes.
+    /// The file, relative to the sandbox, and the offset from which to read up to [`super::MAX_READ_BYTES`].
     pub fn next_read(&self) -> (String, u64) {
         match self.state {
             State::FindingOldest => (format!("{}/{OLDEST_SEGMENT_FILE}", self.directory), 0),
@@ -34,7 +34,7 @@ impl Reader {
         }
     }
 
-    /// Decodes the bytes read at [`wanted`](Self::wanted). `piece` is `None` if there is no such file.
+    /// Decodes the bytes read at [`Self::next_read`]. `piece` is `None` if there is no such file.
     pub fn handle_read(&mut self, piece: Option<&[u8]>) -> Result<Vec<Entry>, Error> {
         match (self.state, piece) {
             (State::Ended, _) => {}

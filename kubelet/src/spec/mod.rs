@@ -60,8 +60,8 @@ pub(crate) fn record_dns_warnings(context: &PodContext<'_>) {
     }
 }
 
-/// Also prepares the container's files on the host: the hosts file, sub-paths and `LocalNode::termination_log`. The caller
-/// fills in `labels`, `log_path` and `resources`. An error is a `CreateContainerConfigError`.
+/// Also prepares the container's files on the host: the hosts file, sub-paths and `LocalNode::termination_log`. The
+/// caller fills in `labels`, `log_path` and `resources`. An error is a `CreateContainerConfigError`.
 pub(crate) async fn container(
     context: &PodContext<'_>,
     container: &Container,

@@ -51,7 +51,7 @@ impl fmt::Display for PodUid {
     }
 }
 
-/// The name of a pod or another namespaced object. At most one object of a kind has it at a time. Shown as `namespace/name`.
+/// The name of a pod or another namespaced object, which only one object of a kind has at a time. Shown as `namespace/name`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NamespacedName {
     pub namespace: String,

@@ -110,8 +110,8 @@ async fn create_proxier_binding(client: &Client, dry_run: bool) -> kube::Result<
     Api::all(client.clone()).create(&PostParams { dry_run, ..PostParams::default() }, &binding).await
 }
 
-/// The permissions that a scheduler needs and the client's user lacks. With `needs_kube_proxy_permissions` it also checks that nodes
-/// have the permissions of kube-proxy, or that this user could grant them. It changes nothing.
+/// The permissions that a scheduler needs and the client's user lacks. With `needs_kube_proxy_permissions` it also
+/// checks that nodes have the permissions of kube-proxy, or that this user could grant them. It changes nothing.
 pub async fn missing_permissions(
     client: &Client,
     namespace: &str,

@@ -42,6 +42,7 @@ pub(crate) enum PodState {
     Pending,
     Launched,
     /// Waiting to be restarted.
+    #[serde(rename = "resting")]
     BackingOff,
     Succeeded,
     Failed,
@@ -316,5 +317,16 @@ impl Core {
         });
         let (framework, subscribed) = (self.framework_id(), self.out.connected);
         View { framework, subscribed, pods: pods.collect(), tasks: tasks.collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::PodState::{BackingOff, Failed, Launched, Pending, Succeeded};
+
+    #[test]
+    fn the_api_keeps_its_names_for_pod_states() {
+        let served = serde_json::json!([Pending, Launched, BackingOff, Succeeded, Failed]);
+        assert_eq!(served, serde_json::json!(["pending", "launched", "resting", "succeeded", "failed"]));
     }
 }
