@@ -9,24 +9,24 @@ use serde::{Deserialize, Serialize};
 
 const MAX_NAMESPACE_BYTES: usize = 63;
 
-/// Spelt `NAMESPACE.NAME.UID.ATTEMPT.v1`.
+/// Spelt `NAMESPACE.NAME.UID.NONCE.v1`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct TaskId {
     uid: PodUid,
-    attempt: u32,
+    nonce: u32,
     name: NamespacedName,
 }
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
-#[error("{0:?} is not the ID of a mesolet task, which is NAMESPACE.NAME.UID.ATTEMPT.v1")]
+#[error("{0:?} is not the ID of a mesolet task, which is NAMESPACE.NAME.UID.NONCE.v1")]
 pub struct ForeignTaskId(String);
 
 impl TaskId {
-    /// `attempt` is random, so that no two launches of one pod share an ID.
-    pub fn new(uid: PodUid, name: &NamespacedName, attempt: u32) -> Self {
+    /// `nonce` is random, so that no two launches of one pod share an ID.
+    pub fn new(uid: PodUid, name: &NamespacedName, nonce: u32) -> Self {
         let namespace = sanitize(&name.namespace.replace('.', "-"), MAX_NAMESPACE_BYTES);
-        let mut id = Self { uid, attempt, name: NamespacedName { namespace, name: String::new() } };
+        let mut id = Self { uid, nonce, name: NamespacedName { namespace, name: String::new() } };
         id.name.name = sanitize(&name.name, MAX_ID_BYTES - id.to_string().len());
         id
     }
@@ -51,7 +51,7 @@ fn sanitize(text: &str, max_bytes: usize) -> String {
 
 impl fmt::Display for TaskId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}.{:08x}.v1", self.name.namespace, self.name.name, self.uid, self.attempt)
+        write!(f, "{}.{}.{}.{:08x}.v1", self.name.namespace, self.name.name, self.uid, self.nonce)
     }
 }
 
@@ -60,11 +60,11 @@ impl FromStr for TaskId {
 
     fn from_str(text: &str) -> Result<Self, ForeignTaskId> {
         let parse = || {
-            let (rest, attempt) = text.strip_suffix(".v1")?.rsplit_once('.')?;
+            let (rest, nonce) = text.strip_suffix(".v1")?.rsplit_once('.')?;
             let (rest, uid) = rest.rsplit_once('.')?;
             let (namespace, name) = rest.split_once('.')?;
             let name = NamespacedName { namespace: namespace.to_owned(), name: name.to_owned() };
-            Some(Self::new(PodUid::new(uid).ok()?, &name, u32::from_str_radix(attempt, 16).ok()?))
+            Some(Self::new(PodUid::new(uid).ok()?, &name, u32::from_str_radix(nonce, 16).ok()?))
         };
         // Only the canonical spelling is accepted, or a status would be sent under an ID that Mesos does not know.
         parse().filter(|id| id.to_string() == text).ok_or_else(|| ForeignTaskId(text.to_owned()))
@@ -112,13 +112,13 @@ mod tests {
 
         #[test]
         fn any_pod_gets_an_id_that_mesos_takes_and_that_names_it(
-            namespace in ".{0,80}", name in ".{0,300}", uid in "[a-z0-9-]{1,64}", attempt: u32,
+            namespace in ".{0,80}", name in ".{0,300}", uid in "[a-z0-9-]{1,64}", nonce: u32,
         ) {
             let uid = PodUid::new(uid).unwrap();
-            let id = TaskId::new(uid.clone(), &NamespacedName { namespace, name }, attempt).to_mesos();
+            let id = TaskId::new(uid.clone(), &NamespacedName { namespace, name }, nonce).to_mesos();
             prop_assert_eq!(id.validate(), Ok(()));
             let read: TaskId = id.as_str().parse().unwrap();
-            prop_assert_eq!((read.uid(), read.attempt), (&uid, attempt));
+            prop_assert_eq!((read.uid(), read.nonce), (&uid, nonce));
         }
     }
 }

@@ -14,10 +14,10 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
 
     let [namespace, uid, name] = Vec::from_iter(text.splitn(3, '.'))[..] else { return };
     let Ok(uid) = PodUid::new(uid) else { return };
-    let attempt = text.bytes().fold(0_u32, |sum, byte| sum.rotate_left(8) ^ u32::from(byte));
-    let id = TaskId::new(uid.clone(), &NamespacedName { namespace: namespace.into(), name: name.into() }, attempt);
+    let nonce = text.bytes().fold(0_u32, |sum, byte| sum.rotate_left(8) ^ u32::from(byte));
+    let id = TaskId::new(uid.clone(), &NamespacedName { namespace: namespace.into(), name: name.into() }, nonce);
     assert_eq!(id.uid(), &uid);
-    assert!(id.to_string().ends_with(&format!(".{attempt:08x}.v1")));
+    assert!(id.to_string().ends_with(&format!(".{nonce:08x}.v1")));
     assert_eq!(id.to_mesos().validate(), Ok(()));
     assert_eq!(id.to_string().parse(), Ok(id));
 });

@@ -26,8 +26,9 @@
 //!    checks `bypasses_scheduler`.
 //! 2. Add a variant to [`UnschedulableReason`] in `reasons.rs`, with text in `cause` and `clause`. The compiler does
 //!    not ask about `sentence`, `outlook` or `depends_on_other_pods`, so check that their defaults suit it.
-//! 3. In `console/src/diagnosis/pending.rs`, give it advice for `mesolet why` in `cause_and_fixes`, and a rank in
-//!    `filters_passed`. List the filter in `docs/reference/scheduling.md`, and a new cause in `states.md` there.
+//! 3. In `console/src/diagnosis/pending.rs`, give it advice and a code for `mesolet why` in `cause_and_fixes`, and a
+//!    rank in `closeness_to_fitting`, which also has a default. List the filter in `docs/reference/scheduling.md`, and
+//!    a new code under "Causes" in `states.md` there.
 //! 4. If the filter reads a field that [`PodInfo`] or [`Node`] lacks, add it in `pod.rs` or `node.rs`.
 //! 5. Test it in `tests.rs`.
 //!

@@ -99,10 +99,12 @@ pub enum ClaimProblem {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Outlook {
-    /// None of the present agents can ever take the pod.
+    /// The pod's spec does not match any present agent's name, labels or size. `mesolet run` gives up at once, and the
+    /// scheduler tries no preemption.
     Never,
     /// On every agent that could run the pod, one of its host ports is in use.
     PortTaken,
+    /// The obstacle is a state that is expected to pass, such as a cordon, a taint or resources in use.
     Waiting,
 }
 

@@ -30,9 +30,9 @@ pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferCondi
             .fix("Check that the master runs and that --master names it. The scheduler's log says what it answers.");
     }
     let Some(explanation) = explanation else { return pending("waiting", "it waits for its first offers") };
-    // The cause comes from the agents that passed the most filters. Selectors are meant to exclude agents.
+    // The cause comes from the agents that came closest to fitting. Selectors are meant to exclude agents.
     let mut reasons = Vec::from_iter(&explanation.reasons);
-    reasons.sort_by_key(|(count, reason)| Reverse((filters_passed(reason), *count)));
+    reasons.sort_by_key(|(count, reason)| Reverse((closeness_to_fitting(reason), *count)));
     let mut advised = reasons.iter().take(MAX_REASONS).map(|(_, reason)| cause_and_fixes(reason, conditions));
     let Some((cause, fixes)) = advised.next() else { return without_reasons(explanation) };
     let message = match (cause, &*reasons) {
@@ -59,8 +59,8 @@ fn without_reasons(explanation: &Explanation) -> Diagnosis {
     }
 }
 
-/// How far an agent got: placement checks selectors, then taints and cordons, then size, then temporary conditions.
-fn filters_passed(reason: &Reason) -> u8 {
+/// How close an agent came to taking the pod, from 0 (it is the wrong node) to 3 (a temporary condition).
+fn closeness_to_fitting(reason: &Reason) -> u8 {
     match reason {
         Reason::NodeName(_) | Reason::NodeSelector(_) | Reason::NodeAffinity => 0,
         Reason::NoTopologyLabel(_) | Reason::VolumeNodeConflict(_) => 0,

@@ -2,7 +2,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `inspector` | [`Inspector`] sends queries to the scheduler's loop, from any task, and [`InspectorBackend`] answers them. |
+//! | `inspector` | [`Inspector`] sends queries to the scheduler's loop, and [`InspectorBackend`] answers them. |
 //! | `snapshot` | Copies of the state of pods and agents. |
 //! | `history` | What has happened to each pod. |
 //! | `activity`, `metrics` | Recent offers and launches, and the Prometheus metrics. |

@@ -192,7 +192,7 @@ impl Core {
     /// Adds the pod's task to its agent's offers. `OfferPool::finish_cycle` then sends the `ACCEPT`.
     fn launch(&mut self, now: Instant, assignment: Assignment, cycle: &mut CycleOffers) -> Option<()> {
         let Assignment { uid, agent, allocation, kubelet_port, .. } = assignment;
-        let (attempt, offers) = (self.random() as u32, cycle.get_mut(&agent)?);
+        let (nonce, offers) = (self.random() as u32, cycle.get_mut(&agent)?);
         offers.starts_executor |= !self.has_executor_on(&agent);
         let flag = kubelet_port.map(|port| format!("{KUBELET_PORT_FLAG}{port}"));
         let (executor, pod) = (self.ensure_executor(&agent, flag, &allocation)?, self.pods.get(&uid)?);
@@ -203,7 +203,7 @@ impl Core {
             offered: describe(&offers.offered),
             taken: describe_with_ports(&allocation.task),
         };
-        let (task, ports) = (TaskId::new(uid.clone(), &name, attempt), prepared.request.host_ports.clone());
+        let (task, ports) = (TaskId::new(uid.clone(), &name, nonce), prepared.request.host_ports.clone());
         let launch =
             Launch { task, agent: agent.clone(), executor: executor.executor_id.clone(), ports, started: false };
         let info = task_info(&launch.task, &name, prepared.envelope.clone(), agent, executor, allocation.task.into());
