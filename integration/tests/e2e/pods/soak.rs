@@ -28,8 +28,12 @@ fn soak(machine: &Machine) {
     let pods = std::env::var("MESOLET_SOAK_PODS").map_or(100, |count| count.parse().unwrap());
     let kubelet = machine.start_kubelet(&[]);
     start_and_remove(&kubelet, "first", 1);
-    let (tree, idle_descriptors) = (machine.leaks(), descriptors(&kubelet));
-    assert!(tree.iter().all(|left| left.starts_with("cgroup ")), "{tree:#?}");
+    // `mesolet-starter` stays for a second after its last start.
+    let tree = wait_for("only cgroups to be left", || {
+        let left = machine.leaks();
+        if left.iter().all(|line| line.starts_with("cgroup ")) { Ok(left) } else { Err(left) }
+    });
+    let idle_descriptors = descriptors(&kubelet);
 
     let mut memory = Vec::new();
     for round in 1..=ROUNDS {
