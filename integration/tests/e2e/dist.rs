@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
-use mesolet_integration::{ControlPlane, Machine, NODE_IP, Output, Runtime, http, wait_for};
+use mesolet_integration::{ControlPlane, Machine, Mesos, NODE_IP, Output, Runtime, http, wait_for};
 use serde_json::{Value, json};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -23,7 +23,6 @@ fn shell(machine: &Machine, script: &str, file: &Path) -> Output {
 
 /// Mounts an overlay on the folder, so that the test's changes do not reach the host.
 fn make_private(machine: &Machine, folder: &str) {
-    machine.step("the tarball has a working binary, completions and manual pages");
     let script = r#"
         mkdir -p "/run/upper$0" "/run/work$0"
         [[ $0 != /etc ]] || cp -L /etc/hosts /etc/resolv.conf /run/upper/etc
@@ -39,6 +38,12 @@ fn control_plane(machine: &Machine) -> ControlPlane<'_> {
     plane
 }
 
+/// By default the local Mesos refuses a scheduler that runs as another user, or in a container.
+fn start_trusting_mesos(machine: &Machine) -> Mesos<'_> {
+    let trust = "--listen-trust=127.0.0.1";
+    machine.start_mesos_with(&[trust], &[trust, "--hostname=agent"])
+}
+
 fn is_ready(port: u16) -> bool {
     http::get(&format!("127.0.0.1:{port}"), "/readyz").is_ok_and(|reply| reply.status == 200)
 }
@@ -47,6 +52,7 @@ fn is_ready(port: u16) -> bool {
 #[ignore = "make test-dist"]
 fn the_tarball_runs_a_pod_and_marathons_command() {
     let machine = &Machine::start(Runtime::Docker);
+    machine.step("the tarball has a working binary, completions and manual pages");
     let script = r#"
         (cd "$(dirname "$0")" && sha256sum --check SHA256SUMS)
         tar -xf "$0" && cd mesolet-*/
@@ -93,7 +99,7 @@ fn the_debian_package_works_from_installation_to_purge() {
     assert!(output.stdout.contains("Hello from pod hello") && !output.stderr.contains("mesolet-scheduler"), "{output}");
 
     machine.step("the service's command runs a scheduler");
-    let (plane, _mesos) = (control_plane(machine), machine.start_mesos(&["--hostname=agent"]));
+    let (plane, _mesos) = (control_plane(machine), start_trusting_mesos(machine));
     let unit = fs::read_to_string("/usr/lib/systemd/system/mesolet-scheduler.service").unwrap();
     let setting = |name: &str| unit.lines().find_map(|line| line.strip_prefix(name)).unwrap();
     let id = |flag| {
@@ -124,7 +130,7 @@ fn the_image_runs_the_scheduler_inside_kubernetes() {
     }
     let machine = &Machine::start(Runtime::Cri);
     machine.output(machine.ctr(&["images", "import"]).arg(&image)).success();
-    let (plane, mesos) = (machine.start_control_plane(), machine.start_mesos(&["--hostname=agent"]));
+    let (plane, mesos) = (machine.start_control_plane(), start_trusting_mesos(machine));
     plane.start_controllers(&["--controllers=deployment,replicaset,root-ca-cert-publisher,nodelifecycle"]);
     let identity = plane.kubeconfig_for("system:node:control", Some("system:nodes"));
     let _kubelet =
