@@ -16,7 +16,7 @@ use crate::volumes::{PodVolumes, VolumeBinding};
 /// Gives the reason why the node cannot take the pod, if there is one.
 type Filter = fn(&FilterInput, &NodeInfo) -> Option<UnschedulableReason>;
 
-/// They run in this order, and the first rejection is the node's reason. Put a filter before those that it should hide.
+/// They run in this order, and the first rejection is the node's reason. Later filters' reasons are not reported.
 const FILTERS: &[Filter] = &[
     node_name,
     node_object_exists,

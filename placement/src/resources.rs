@@ -9,7 +9,8 @@ pub const MEM: &str = "mem";
 /// In MiB.
 pub const DISK: &str = "disk";
 
-/// An amount of a resource, in thousandths of its unit.
+/// An amount of a resource, in thousandths of its unit. It repeats `mesolet_proto`'s `Scalar`, because this crate must
+/// not depend on the Mesos API.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ResourceAmount(u64);
 

@@ -26,8 +26,8 @@ const NO_KUBELET_PORT: &str = "offering no port for the kubelet (see --kubelet-p
 pub(super) struct AgentRegistry {
     /// Boxed, since a map leaves up to half of its slots empty.
     agents: BTreeMap<AgentId, Box<Agent>>,
-    /// Agents' total resources, keyed by their encoding so that equal ones share a copy. Read for every pod, so not
-    /// packed.
+    /// Agents' total resources, keyed by their encoding so that equal ones share a copy. They are read for every pod,
+    /// so they are kept decoded.
     totals: BTreeMap<Box<[u8]>, Arc<Resources>>,
 }
 
