@@ -34,6 +34,9 @@ pub(crate) struct Options {
     /// Also take offers from agents with GPUs, which Mesos keeps for the frameworks that ask
     #[arg(long)]
     use_gpu_agents: bool,
+    /// Also take offers from agents outside the master's region, which Mesos keeps for the frameworks that ask
+    #[arg(long)]
+    use_remote_agents: bool,
     /// spread prefers the emptiest agents; pack the fullest, and those that already run an executor
     #[arg(long, value_name = "STRATEGY", default_value_t)]
     strategy: Strategy,
@@ -164,10 +167,13 @@ impl Options {
             max_pods: node_config.kubelet.max_pods,
             secrets: if self.allow_plaintext_secrets { SecretPolicy::Send } else { SecretPolicy::Refuse },
             unreachable_timeout: None,
+            use_gpu_agents: self.use_gpu_agents,
+            use_remote_agents: self.use_remote_agents,
+            ..Policy::default()
         };
         let name = self.framework_name.unwrap_or_else(|| name.to_owned());
-        let (client, use_gpu_agents) = (self.credentials.settings()?, self.use_gpu_agents);
-        Ok(Framework { name, masters, client, policy, use_gpu_agents, executor_source, node_config, rollout: None })
+        let client = self.credentials.settings()?;
+        Ok(Framework { name, masters, client, policy, executor_source, node_config, rollout: None })
     }
 
     /// The defaults for a Mesos in this process: its wire is loopback, and it sees this machine's files.

@@ -9,6 +9,8 @@
 //! | `discovery` | scheduler | A task's labels and `DiscoveryInfo`. |
 //! | `envelope` | scheduler | The pod and the kubelet's settings, in `TaskInfo.data`. |
 //! | `executor` | scheduler | `ExecutorInfo`, and the name of the node. |
+//! | [`sandbox`] | both | The most that the executor's sandbox holds. |
+//! | [`agent_flags`] | the agent | The flags under which the executor cannot work. |
 //! | `program` | scheduler | The executor's `CommandInfo`, which checks the hash of what the agent fetched. |
 //! | `node_config`, `flags` | scheduler | A node's settings, and their form on the wire. |
 //! | `message` | both | Framework messages: pod updates, upgrade requests, and their responses. |
@@ -22,6 +24,7 @@
 //!
 //! Every format has a version. A reader ignores fields that it does not know, so adding one needs no new version.
 
+pub mod agent_flags;
 pub mod annotations;
 pub mod digest;
 mod discovery;
@@ -35,6 +38,7 @@ pub mod output;
 mod program;
 mod redact;
 mod requests;
+pub mod sandbox;
 mod status;
 mod summary;
 pub mod sweep;

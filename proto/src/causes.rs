@@ -9,12 +9,18 @@ pub enum FrameworkError {
     Removed,
     /// Another scheduler has subscribed with the framework's ID.
     FailedOver,
+    /// The framework exists under another principal, or under none.
+    PrincipalChanged,
+    /// The master's ACLs do not let the principal register under the role.
+    NotAuthorized,
     Other,
 }
 
 impl FrameworkError {
     pub fn classify(message: &str) -> Self {
         match message {
+            _ if message.starts_with("Not authorized") => Self::NotAuthorized,
+            _ if message.starts_with("Changing framework's principal") => Self::PrincipalChanged,
             _ if message.contains("removed") => Self::Removed,
             _ if message.contains("failed over") => Self::FailedOver,
             _ => Self::Other,
@@ -40,9 +46,15 @@ mod tests {
 
     #[test]
     fn an_error_event_is_classified_by_the_masters_wording() {
-        let causes =
-            ["Framework has been removed", "Framework failed over", "Not authorized"].map(FrameworkError::classify);
-        assert_eq!(causes, [FrameworkError::Removed, FrameworkError::FailedOver, FrameworkError::Other]);
+        for (message, cause) in [
+            ("Framework has been removed", FrameworkError::Removed),
+            ("Framework failed over", FrameworkError::FailedOver),
+            ("Changing framework's principal is not allowed.", FrameworkError::PrincipalChanged),
+            ("Not authorized to use roles '{ removed }'", FrameworkError::NotAuthorized),
+            ("Roles { a } are not present in the master's --roles", FrameworkError::Other),
+        ] {
+            assert_eq!(FrameworkError::classify(message), cause);
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! | module | job |
 //! |---|---|
 //! | [`v1`] | The messages. `ids` and `task` add methods to them. |
+//! | [`acl`] | The names of ACLs, and what a missing one hides. |
 //! | `causes` | Classifies the causes that Mesos gives only as text. |
 //! | `encoding` | Protobuf and Mesos's JSON, behind [`Encoding`]. |
 //! | [`recordio`] | The framing of subscriptions. |
@@ -11,6 +12,7 @@
 //! | [`detect`] | Addresses of masters and agents, and which master leads. |
 //! | [`client`] | Scheduler, executor and operator clients. |
 
+pub mod acl;
 mod causes;
 pub mod client;
 pub mod detect;

@@ -66,7 +66,7 @@ impl Driver {
     pub(crate) async fn new(framework: Framework, options: SubscribeOptions) -> Result<(Self, Core), Error> {
         use capability::Type::{GpuResources, MultiRole, PartitionAware, ReservationRefinement, TaskKillingState};
         let kinds = [TaskKillingState, PartitionAware, MultiRole, ReservationRefinement];
-        let kinds = kinds.into_iter().chain(framework.use_gpu_agents.then_some(GpuResources));
+        let kinds = kinds.into_iter().chain(framework.policy.use_gpu_agents.then_some(GpuResources));
         let (hostname, webui_url) = options.webui.unzip();
         let framework_info = FrameworkInfo {
             id: options.id.clone(),

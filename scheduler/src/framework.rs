@@ -14,8 +14,6 @@ pub struct Framework {
     pub masters: Masters,
     pub client: client::Settings,
     pub policy: Policy,
-    /// Mesos offers agents with GPUs only to frameworks that ask for them.
-    pub use_gpu_agents: bool,
     pub executor_source: ExecutorSource,
     /// The settings of every executor and its kubelet.
     pub node_config: NodeConfig,

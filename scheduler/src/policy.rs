@@ -23,6 +23,13 @@ pub struct Policy {
     pub secrets: SecretPolicy,
     /// How long a task may be unreachable before it counts as ended. With `None` it never does.
     pub unreachable_timeout: Option<Duration>,
+    /// Mesos offers agents with GPUs only to frameworks that ask for them.
+    pub use_gpu_agents: bool,
+    /// Likewise the agents outside the master's region.
+    pub use_remote_agents: bool,
+    /// The least disk that a task takes if it takes any, or `None` if tasks take none. The driver sets it; see
+    /// [`mesolet_contract::sandbox`].
+    pub min_task_disk: Option<Mebibytes>,
 }
 
 /// How running executors are upgraded to the scheduler's program and settings.
@@ -60,6 +67,9 @@ impl Default for Policy {
             max_pods: NodeConfig::default().kubelet.max_pods,
             secrets: SecretPolicy::Refuse,
             unreachable_timeout: None,
+            use_gpu_agents: false,
+            use_remote_agents: false,
+            min_task_disk: Some(Mebibytes(0)),
         }
     }
 }

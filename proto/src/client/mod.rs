@@ -19,6 +19,7 @@ pub use self::executor::ExecutorClient;
 pub use self::operator::{AgentClient, MasterClient, MasterEvents};
 pub use self::scheduler::SchedulerClient;
 use crate::Encoding;
+use crate::acl::Acl;
 use crate::detect::Masters;
 
 #[derive(Clone, Debug, Default)]
@@ -97,6 +98,8 @@ pub enum Error {
     Silent { peer: String, limit: Duration },
     #[error("Mesos at {peer} answered {status}{}", explain(*.status, .body))]
     Status { peer: String, status: StatusCode, body: String },
+    #[error("Mesos at {peer} answered 403 Forbidden; {}", .acl.advice())]
+    Forbidden { peer: String, acl: Acl },
     #[error(
         "the secret would cross the network to {peer} unencrypted; use https://, or give --allow-plaintext-credentials"
     )]
@@ -121,10 +124,22 @@ impl Error {
         Self::Protocol { peer: server.to_string(), cause: cause.to_string() }
     }
 
+    /// Turns a 403 into the error that names the ACL of the call.
+    fn naming(self, acl: Option<Acl>) -> Self {
+        match (self, acl) {
+            // The local Mesos says in the body that it does not trust the caller, which no ACL would change.
+            (Self::Status { peer, status: StatusCode::FORBIDDEN, body }, Some(acl)) if body.is_empty() => {
+                Self::Forbidden { peer, acl }
+            }
+            (error, _) => error,
+        }
+    }
+
     /// Whether trying again is futile until somebody changes a setting.
     pub fn is_permanent(&self) -> bool {
         match self {
             Self::Tls(_) | Self::Setup(_) | Self::Plaintext { .. } | Self::AgentCredentials { .. } => true,
+            Self::Forbidden { .. } => true,
             // A master or agent that is starting answers 404 until its routes are in place.
             Self::Status { status, .. } => status.is_client_error() && !matches!(status.as_u16(), 404 | 408 | 429),
             _ => false,
@@ -149,6 +164,7 @@ impl Error {
     pub fn status(&self) -> Option<StatusCode> {
         match self {
             Self::Status { status, .. } => Some(*status),
+            Self::Forbidden { .. } => Some(StatusCode::FORBIDDEN),
             Self::AgentCredentials { .. } => Some(StatusCode::UNAUTHORIZED),
             _ => None,
         }

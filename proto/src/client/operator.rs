@@ -1,5 +1,6 @@
 //! The clients of the master's and the agents' operator APIs.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -10,15 +11,18 @@ use super::executor::PATH as EXECUTOR_PATH;
 use super::session::{self, EventClass, Session};
 use super::transport::Transport;
 use super::{ClientEvent, Error, Result, Settings, payloads};
+use crate::acl::{Acl, Visibility};
 use crate::detect::{Endpoint, Masters};
 use crate::v1::agent::response::ReadFile;
 use crate::v1::master::{Call, call};
-use crate::v1::{agent, master};
+use crate::v1::{Flag, FrameworkId, Role, agent, master};
 
 const PATH: &str = "/api/v1";
 
-/// Each subscription makes the master serialise its whole state, so this backoff is the longest.
-const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+/// Each subscription makes the master serialise its whole state, so this backoff is the longest. It starts over only
+/// after a subscription that has lasted, since a master with too many subscribers accepts each and drops the oldest.
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), STABLE_AFTER);
+const STABLE_AFTER: Duration = Duration::from_secs(300);
 
 /// The leading master's operator API.
 #[derive(Clone)]
@@ -34,8 +38,9 @@ impl MasterClient {
 
     /// A call that has no result gets an empty response.
     pub async fn call(&self, call: impl Into<master::Call>) -> Result<master::Response> {
-        let body = self.transport.encoding.encode(&call.into()).into();
-        let (leader, response) = self.transport.post_to_leader(&self.masters, body).await?;
+        let call = call.into();
+        let answer = self.transport.post_to_leader(&self.masters, self.transport.encoding.encode(&call).into()).await;
+        let (leader, response) = answer.map_err(|error| error.naming(Acl::of_master_call(call.r#type())))?;
         self.transport.read(&leader, response).await
     }
 
@@ -51,6 +56,22 @@ impl MasterClient {
         self.call(master::call::Type::GetExecutors).await?.get_executors.ok_or_else(|| missing_result(&self.masters))
     }
 
+    pub async fn roles(&self) -> Result<Vec<Role>> {
+        let roles = self.call(master::call::Type::GetRoles).await?.get_roles;
+        Ok(roles.ok_or_else(|| missing_result(&self.masters))?.roles)
+    }
+
+    /// The master's state, with what its ACLs hide of `framework`. See [`Visibility::of`].
+    pub async fn state_of(
+        &self,
+        framework: &FrameworkId,
+        subscribed_role: Option<&str>,
+    ) -> Result<(master::response::GetState, Visibility)> {
+        let (state, roles) = tokio::try_join!(self.state(), self.roles())?;
+        let visibility = Visibility::of(framework, subscribed_role, &state, &roles);
+        Ok((state, visibility))
+    }
+
     /// The leader's clock, as an HTTP date.
     pub async fn date(&self) -> Result<Option<String>> {
         let body = self.transport.encoding.encode(&master::Call::from(master::call::Type::GetHealth)).into();
@@ -59,7 +80,7 @@ impl MasterClient {
 
     /// Nothing is sent until [`MasterEvents::next`] is polled.
     pub fn subscribe(&self) -> MasterEvents {
-        MasterEvents(Session::new(self.transport.clone(), self.masters.clone(), BACKOFF))
+        MasterEvents(Session::new(self.transport.clone(), self.masters.clone(), BACKOFF).stable_after(STABLE_AFTER))
     }
 }
 
@@ -86,15 +107,37 @@ impl AgentClient {
         Ok(Self { transport: Transport::new(&settings, PATH)?, agent })
     }
 
+    /// A client with an executor's `settings`, for its own agent, which takes the executor's token.
+    pub fn for_executor(agent: Endpoint, settings: &Settings) -> Result<Self> {
+        Ok(Self { transport: Transport::new(settings, PATH)?, agent })
+    }
+
     pub async fn call(&self, call: impl Into<agent::Call>) -> Result<agent::Response> {
         self.transport.read(&self.agent, self.post(call.into()).await?).await
     }
 
     async fn post(&self, call: agent::Call) -> Result<reqwest::Response> {
+        let acl = match call.r#type() {
+            agent::call::Type::GetFlags => Some(Acl::ViewFlags),
+            agent::call::Type::ReadFile => Some(Acl::AccessSandboxes),
+            _ => None,
+        };
         match self.transport.post(&self.agent, self.transport.encoding.encode(&call).into(), None).await {
             Err(Error::Status { peer, status: StatusCode::UNAUTHORIZED, .. }) => Err(Error::AgentCredentials { peer }),
-            result => result,
+            result => result.map_err(|error| error.naming(acl)),
         }
+    }
+
+    /// The agent's flags that have a value, by name.
+    pub async fn flags(&self) -> Result<BTreeMap<String, String>> {
+        let answer = self.call(agent::call::Type::GetFlags).await?.get_flags;
+        let flags = answer.ok_or_else(|| missing_result(&self.agent))?.flags;
+        Ok(flags.into_iter().filter_map(|Flag { name, value }| Some((name, value?))).collect())
+    }
+
+    /// Whether the agent is draining. It stays so, whatever the master says, until its last executor has exited.
+    pub async fn is_draining(&self) -> Result<bool> {
+        Ok(self.call(agent::call::Type::GetAgent).await?.get_agent.is_some_and(|it| it.drain_config.is_some()))
     }
 
     /// Whether the agent rejects a client that calls the executor API with no credentials.

@@ -47,6 +47,9 @@ pub(super) struct Session<E, C> {
     transport: Transport,
     servers: Masters,
     backoff: Backoff,
+    /// The backoff starts over after a subscription that has lasted this long.
+    stable_after: Duration,
+    subscribed_at: Option<Instant>,
     state: State<E, C>,
 }
 
@@ -73,7 +76,18 @@ enum State<E, C> {
 
 impl<E: Event, C: Message> Session<E, C> {
     pub(super) fn new(transport: Transport, servers: Masters, backoff: Backoff) -> Self {
-        Self { transport, servers, backoff, state: State::Waiting(None) }
+        Self {
+            transport,
+            servers,
+            backoff,
+            stable_after: Duration::ZERO,
+            subscribed_at: None,
+            state: State::Waiting(None),
+        }
+    }
+
+    pub(super) fn stable_after(self, stable_after: Duration) -> Self {
+        Self { stable_after, ..self }
     }
 
     /// Cancel-safe: all progress is kept in `self.state`.
@@ -101,7 +115,7 @@ impl<E: Event, C: Message> Session<E, C> {
                         Some(event) = events.next() => match event {
                             Ok(event) => {
                                 if let EventClass::Subscribed(_) = event.class() {
-                                    self.backoff.reset();
+                                    self.subscribed_at = Some(Instant::now());
                                 }
                                 return ClientEvent::Event(event);
                             }
@@ -140,6 +154,9 @@ impl<E: Event, C: Message> Session<E, C> {
     }
 
     fn back_off(&mut self) -> State<E, C> {
+        if self.subscribed_at.take().is_some_and(|since| since.elapsed() >= self.stable_after) {
+            self.backoff.reset();
+        }
         mem::replace(&mut self.state, State::Waiting(Some(Instant::now() + self.backoff.next_jittered())))
     }
 
