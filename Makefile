@@ -181,7 +181,8 @@ fuzz:
 	@scripts/setup fuzz
 	fuzz/run $(ONLY)
 
-# MESOLET_TEST_MESOS=PREFIX says where Apache Mesos is installed.
+# MESOLET_TEST_MESOS=PREFIX says where Apache Mesos is installed, and MESOLET_TEST_MESOS_PROFILE how to configure it:
+# secure, as-installed or hardened.
 test-real-mesos: compile
 	$(if $(MESOLET_TEST_MESOS),,$(error set MESOLET_TEST_MESOS to where Apache Mesos is installed))
 	$(NEXTEST) real-mesos

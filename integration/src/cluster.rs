@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fs;
+use std::net::TcpStream;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::Command;
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 use crate::kubectl::Kubectl;
 use crate::machine::Machine;
 use crate::process::Output;
-use crate::real_mesos::RealMesos;
+use crate::real_mesos::{RealMesos, TESTER};
 use crate::runtime::Runtime;
 use crate::settings::mesos_installation;
 use crate::wait::wait_for;
@@ -19,8 +20,8 @@ use crate::{http, image, system};
 
 /// In the machine's memory, where the daemons' syncs cost nothing.
 const DIR: &str = "/var/lib/cluster";
-/// The machine's address, as the hosts see it.
-const GATEWAY: &str = "10.201.0.254";
+/// Where a real master stands for election: at the machine's address, as the hosts see it.
+const ELECTION: &str = "zk://10.201.0.254:2181/mesos";
 const LINES_SHOWN: usize = 30;
 
 /// A local cluster. Its nodes are `agent-1`, `agent-2`, ... at 10.201.0.2, 10.201.0.3, ...; the control plane is at
@@ -38,8 +39,9 @@ impl Machine {
         let agents = format!("--agents={agents}");
         let mut mesos = Vec::new();
         if mesos_installation().is_some() {
-            let real = self.real_mesos_at(GATEWAY, true);
-            let given = real.credentials().into_iter().chain([("master", real.url().to_owned())]);
+            let real = self.real_mesos();
+            self.set_zookeeper_url(ELECTION);
+            let given = real.credentials().into_iter().chain([("master", ELECTION.to_owned())]);
             mesos.extend(given.map(|(flag, value)| format!("--arg=scheduler=--{flag}={value}")));
             mesos.push(format!("--mesos-program={}", real.program().display()));
         }
@@ -99,6 +101,26 @@ impl Cluster<'_> {
         self.local("start", &[part]).success();
     }
 
+    /// Kills and starts the master and every agent, so that they read their ACLs again. Returns when the agents that
+    /// were connected are connected again.
+    #[track_caller]
+    pub fn restart_mesos(&self) {
+        let connected = || {
+            let agents = self.mesos("GET_AGENTS");
+            agents["agents"].as_array().into_iter().flatten().filter(|agent| agent["active"] == true).count()
+        };
+        let before = connected();
+        ["agent", "master"].into_iter().for_each(|part| self.stop(part));
+        ["master", "agent"].into_iter().for_each(|part| self.start(part));
+        wait_for("the master to listen", || TcpStream::connect(self.master()));
+        wait_for("the agents to rejoin", || connected() >= before);
+    }
+
+    /// `None` for the local Mesos.
+    pub fn real(&self) -> Option<&RealMesos> {
+        self.machine.real_mesos.get()
+    }
+
     /// All that a part has written, such as `("control", "scheduler")`.
     pub fn log(&self, host: &str, part: &str) -> String {
         String::from_utf8_lossy(&fs::read(format!("{DIR}/hosts/{host}/logs/{part}.log")).unwrap()).into_owned()
@@ -111,7 +133,7 @@ impl Cluster<'_> {
 
     /// For `--master`.
     pub fn master_url(&self) -> &str {
-        self.machine.real_mesos.get().map_or(self.master(), RealMesos::url)
+        self.machine.real_mesos.get().map_or(self.master(), |_| ELECTION)
     }
 
     /// Subscribes a framework that holds its offers and never answers them, until the result is dropped.
@@ -120,7 +142,7 @@ impl Cluster<'_> {
         let (master, path) = (self.master(), "/api/v1/scheduler");
         let headers = [("Content-Type", "application/json"), ("Accept", "application/json")];
         match self.machine.real_mesos.get() {
-            Some(real) => Box::new(self.machine.spawn(real.curl(master, path, Some(&call)))),
+            Some(real) => Box::new(self.machine.spawn(real.curl(TESTER, master, path, Some(&call)))),
             None => Box::new(http::open(master, "POST", path, &headers, call.to_string().as_bytes()).unwrap()),
         }
     }

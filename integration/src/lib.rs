@@ -14,6 +14,7 @@
 //! | `kubelet`, `run` | A standalone kubelet with short manifests, and `mesolet run`. |
 //! | `mesos` | A master and an agent. |
 //! | `real_mesos`, `real_mesos_setup` | Apache Mesos in their place. |
+//! | `real_mesos_profile`, `acls` | Its configurations, and its ACL files. |
 //! | `control_plane` | etcd, an API server and its controllers. |
 //! | `kubectl`, `objects`, `api` | Clients of an API server. |
 //! | `cluster`, `host` | A whole cluster, by `mesolet local up`, and one of its hosts. |
@@ -22,6 +23,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
+mod acls;
 mod api;
 mod checks;
 mod cluster;
@@ -40,6 +42,7 @@ mod namespaces;
 mod objects;
 mod process;
 mod real_mesos;
+mod real_mesos_profile;
 mod real_mesos_setup;
 mod registry;
 mod registry_proxy;
@@ -49,6 +52,7 @@ mod settings;
 mod system;
 mod wait;
 
+pub use acls::Acls;
 pub use api::Api;
 pub use cluster::Cluster;
 pub use control_plane::ControlPlane;
@@ -61,11 +65,12 @@ pub use mesos::Mesos;
 pub use namespaces::{NODE_IP, NODE_NAME};
 pub use nix::sys::signal::Signal;
 pub use process::{Output, Process};
-pub use real_mesos::{PRINCIPAL, RealMesos, SECRET};
+pub use real_mesos::{PRINCIPAL, READER, RealMesos, SECRET, TESTER};
+pub use real_mesos_profile::Profile;
 pub use registry::Registry;
 pub use registry_proxy::RegistryProxy;
 pub use runtime::{Container, Runtime};
-pub use settings::{binary_under_test, uses_systemd};
+pub use settings::{binary_under_test, mesos_installation, uses_systemd};
 pub use system::ProcessInfo;
 pub use wait::{WaitResult, wait_for};
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::http::{self, Reply};
 use crate::machine::Machine;
 use crate::process::Process;
-use crate::real_mesos::RealMesos;
+use crate::real_mesos::{PRINCIPAL, RealMesos};
 use crate::settings::mesos_installation;
 use crate::wait::wait_for;
 
@@ -107,6 +107,15 @@ impl Mesos<'_> {
         self.machine.call_mesos(self.address(), call)
     }
 
+    /// As [`Self::call`], but as mesolet's principal, which alone may name itself in a reservation or a volume.
+    #[track_caller]
+    pub fn call_as_mesolet(&self, call: &Value) -> Value {
+        match self.real {
+            Some(real) => real.call_as(PRINCIPAL, self.address(), call),
+            None => self.call(call),
+        }
+    }
+
     /// Every task that the master knows: live, unreachable, then completed.
     pub fn tasks(&self) -> Vec<Value> {
         let lists = self.query("GET_TASKS");
@@ -128,6 +137,15 @@ impl Mesos<'_> {
         let process = self.start("agent", AGENT, "agent", &self.agent_flags);
         *self.agent.lock().unwrap() = Some(process);
         self.machine.agent_killed.store(false, Ordering::Relaxed);
+    }
+
+    /// Kills and starts the master and the agent, so that they read their ACLs again. Returns once the agent is back.
+    pub fn restart(&self) {
+        self.kill_agent();
+        self.kill_master();
+        self.start_master();
+        self.start_agent();
+        wait_for("the agent to rejoin", || self.query("GET_AGENTS")["agents"][0]["active"] == true);
     }
 
     /// The agent's host name is `second`, and it listens on port 5052.

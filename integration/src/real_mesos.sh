@@ -1,23 +1,42 @@
 #!/usr/bin/env bash
 # Takes the command line of `mesolet local master` or `mesolet local agent`, and runs Apache Mesos instead.
-# Its folder holds `settings`, and with TLS the keys. Mesos reads MESOS_* as flags, which its command line overrides.
+# `local execute` runs mesos-execute. The script's folder holds `settings`, the keys, and any ACLs.
+# The profile's flags are set as MESOS_* variables, so a flag that is handed on overrides them.
 # shellcheck disable=SC2034
 set -euo pipefail
 here=$(dirname "$0") part=$2
 shift 2
-prefix='' secure='' zookeeper='' cgroup_root=''
+prefix='' profile='' cgroup_root='' secure='' zookeeper=$(<"$here/zookeeper")
 # shellcheck source=/dev/null
 source "$here/settings"
+[[ $profile != secure && $profile != hardened ]] || secure=true
+
+if [[ $secure ]]; then
+  export LIBPROCESS_SSL_ENABLED=true LIBPROCESS_SSL_CA_FILE=$here/ca.crt
+  export LIBPROCESS_SSL_CERT_FILE=$here/peer.crt LIBPROCESS_SSL_KEY_FILE=$here/peer.key
+  # No cipher of Mesos's default list is one that mesolet has.
+  [[ ${STOCK_CIPHERS-} ]] || export LIBPROCESS_SSL_CIPHERS=ECDHE+AESGCM
+fi
+[[ $part != execute ]] || exec "$prefix/bin/mesos-execute" "$@"
 
 flags=() for_executors=${MESOLET_EXECUTOR_ENVIRONMENT_VARIABLES-'{}'}
+# The conformance cases look at all that an executor gets.
+[[ $profile != open ]] || for_executors='{}'
 while (($#)); do
-  if [[ $1 == *=* ]]; then name=${1%%=*} value=${1#*=}; else name=$1 value=$2 && shift; fi
+  if [[ $1 == *=* ]]; then
+    name=${1%%=*} value=${1#*=}
+  elif [[ ${2---} == --* ]]; then
+    name=$1 value=true
+  else
+    name=$1 value=$2 && shift
+  fi
   shift
   name=${name#--}
   case $name in
   dir) MESOS_WORK_DIR=$(realpath -m "$value") ;;
   listen) MESOS_IP=${value%:*} MESOS_PORT=${value##*:} ;;
   executor-environment-variables) for_executors=$value ;;
+  executor-reregistration-timeout) [[ $profile == as-installed ]] || flags+=("--${name//-/_}=$value") ;;
   log-level) [[ $value != trace ]] || export GLOG_v=2 ;;
   master) [[ $value != zk://* ]] || zookeeper=$value ;;
   *) flags+=("--${name//-/_}=$value") ;;
@@ -27,10 +46,6 @@ export MESOS_WORK_DIR MESOS_IP MESOS_PORT
 set -a
 
 if [[ $secure ]]; then
-  LIBPROCESS_SSL_ENABLED=true
-  LIBPROCESS_SSL_CA_FILE=$here/ca.crt LIBPROCESS_SSL_CERT_FILE=$here/peer.crt LIBPROCESS_SSL_KEY_FILE=$here/peer.key
-  # No cipher of Mesos's default list is one that mesolet has.
-  [[ ${STOCK_CIPHERS-} ]] || LIBPROCESS_SSL_CIPHERS=ECDHE+AESGCM
   # An agent passes none of its own variables on.
   for name in "${!LIBPROCESS_SSL_@}"; do
     [[ $for_executors == '{}' ]] && comma='' || comma=,
@@ -39,15 +54,13 @@ if [[ $secure ]]; then
   LIBPROCESS_SSL_VERIFY_SERVER_CERT=true LIBPROCESS_SSL_REQUIRE_CLIENT_CERT=true
   LIBPROCESS_SSL_HOSTNAME_VALIDATION_SCHEME=openssl LIBPROCESS_SSL_VERIFY_IPADD=true
   MESOS_AUTHENTICATE_HTTP_READONLY=true MESOS_AUTHENTICATE_HTTP_READWRITE=true
-else
-  # The conformance cases look at all that an executor gets.
-  for_executors='{}'
+  [[ ! -e $here/acls.json ]] || MESOS_ACLS=file://$here/acls.json
 fi
 
 if [[ $part == master ]]; then
   MESOS_ZK=$zookeeper MESOS_QUORUM=1 MESOS_HOSTNAME_LOOKUP=false
   if [[ $secure ]]; then
-    MESOS_CREDENTIALS=$here/credentials.json MESOS_AUTHENTICATE_AGENTS=true MESOS_AUTHENTICATE_FRAMEWORKS=true
+    MESOS_CREDENTIALS=$here/master-users.json MESOS_AUTHENTICATE_AGENTS=true MESOS_AUTHENTICATE_FRAMEWORKS=true
     MESOS_AUTHENTICATE_HTTP_FRAMEWORKS=true MESOS_HTTP_FRAMEWORK_AUTHENTICATORS=basic
   fi
   exec "$prefix/sbin/mesos-master" "${flags[@]}"
@@ -56,14 +69,20 @@ fi
 MESOS_MASTER=$zookeeper MESOS_LAUNCHER_DIR=$prefix/libexec/mesos MESOS_SYSTEMD_ENABLE_SUPPORT=false
 MESOS_RUNTIME_DIR=/run/mesos/$MESOS_PORT MESOS_FETCHER_CACHE_DIR=$MESOS_WORK_DIR/fetched
 MESOS_DOCKER_STORE_DIR=$MESOS_WORK_DIR/store MESOS_EXECUTOR_ENVIRONMENT_VARIABLES=$for_executors
-MESOS_CGROUPS_ROOT=${cgroup_root#/}/mesos-$MESOS_IP-$MESOS_PORT MESOS_ISOLATION=cgroups/cpu,cgroups/mem
-MESOS_HOSTNAME=$HOSTNAME
+MESOS_CGROUPS_ROOT=${cgroup_root#/}/mesos-$MESOS_IP-$MESOS_PORT MESOS_HOSTNAME=$HOSTNAME
+[[ $profile == as-installed ]] || MESOS_ISOLATION=cgroups/cpu,cgroups/mem
 # With TLS mesolet dials an agent by its name, which --hostname may make that of another of the machine's addresses.
 if [[ $MESOS_IP == 127.* ]]; then MESOS_HOSTNAME=localhost MESOS_ADVERTISE_IP=$MESOS_IP MESOS_IP=0.0.0.0; fi
 if [[ $secure ]]; then
   MESOS_ISOLATION+=,filesystem/linux,namespaces/pid
-  MESOS_CREDENTIAL=$here/credential.json MESOS_HTTP_CREDENTIALS=$here/credentials.json
+  MESOS_CREDENTIAL=$here/agent.json MESOS_HTTP_CREDENTIALS=$here/agent-users.json
   MESOS_AUTHENTICATE_HTTP_EXECUTORS=true MESOS_JWT_SECRET_KEY=$here/secret
+fi
+if [[ $profile == hardened ]]; then
+  MESOS_ISOLATION+=,disk/du,network/ports MESOS_CGROUPS_ENABLE_CFS=true
+  # The default intervals, 15 s and 30 s, are longer than most tests.
+  MESOS_ENFORCE_CONTAINER_DISK_QUOTA=true MESOS_CONTAINER_DISK_WATCH_INTERVAL=1secs
+  MESOS_ENFORCE_CONTAINER_PORTS=true MESOS_CONTAINER_PORTS_WATCH_INTERVAL=1secs
 fi
 if [[ -e /sys/fs/cgroup/cgroup.controllers ]]; then
   mkdir -p "/sys/fs/cgroup/$MESOS_CGROUPS_ROOT"

@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::real_mesos_profile::Profile;
+
 /// How long a wait lasts before it fails the test. Only a failing test waits this long, so it allows for a busy
 /// machine.
 pub(crate) fn wait_timeout() -> Duration {
@@ -32,8 +34,15 @@ pub fn uses_systemd() -> bool {
 }
 
 /// Where Apache Mesos is installed, if the tests are to start it instead of the local Mesos.
-pub(crate) fn mesos_installation() -> Option<PathBuf> {
+pub fn mesos_installation() -> Option<PathBuf> {
     non_empty("MESOLET_TEST_MESOS").map(PathBuf::from)
+}
+
+/// How Apache Mesos is configured, unless a test chooses.
+pub(crate) fn mesos_profile() -> Profile {
+    let Some(name) = non_empty("MESOLET_TEST_MESOS_PROFILE") else { return Profile::Secure };
+    let known = Profile::SELECTABLE.into_iter().find(|profile| profile.name() == name);
+    known.unwrap_or_else(|| panic!("MESOLET_TEST_MESOS_PROFILE is secure, as-installed or hardened, not {name:?}"))
 }
 
 /// The address of a Mesos master that is already running.

@@ -56,16 +56,18 @@ fn failover_and_teardown_work_with_no_api_server() {
     let framework = standby.get("/api/v1/state").json()["framework"].take();
     let disk = |owner: &Value| {
         let labels = json!({"labels": [{"key": "k8s.mesosphere.io/framework-id", "value": owner}]});
-        let reservations = json!([{"type": "DYNAMIC", "role": "web", "principal": PRINCIPAL, "labels": labels}]);
+        let reservations = json!([{"type": "DYNAMIC", "role": "mesolet", "principal": PRINCIPAL, "labels": labels}]);
         json!({"name": "disk", "type": "SCALAR", "scalar": {"value": 10}, "reservations": reservations})
     };
     let (agent_id, mut volume) = (json!({"value": agent["id"]}), disk(&framework));
     let resources = [disk(&framework), disk(&json!("another"))];
-    mesos.call(
+    mesos.call_as_mesolet(
         &json!({"type": "RESERVE_RESOURCES", "reserve_resources": {"agent_id": agent_id, "resources": resources}}),
     );
     volume["disk"] = json!({"persistence": {"id": "data", "principal": PRINCIPAL}, "volume": {"mode": "RW", "container_path": "data"}});
-    mesos.call(&json!({"type": "CREATE_VOLUMES", "create_volumes": {"agent_id": agent_id, "volumes": [volume]}}));
+    mesos.call_as_mesolet(
+        &json!({"type": "CREATE_VOLUMES", "create_volumes": {"agent_id": agent_id, "volumes": [volume]}}),
+    );
 
     machine.check("teardown without --yes only lists what it would destroy", || {
         // A real master asks for a secret, which goes only to a master that is named.
@@ -74,7 +76,7 @@ fn failover_and_teardown_work_with_no_api_server() {
             machine.output(machine.mesolet(&["teardown", "--scheduler", &standby.address]).args(master)).expect_code(1);
         assert!(unconfirmed.stderr.contains("--yes"), "{unconfirmed}");
         assert!(
-            ["pods: 1\n    web", "disk(web)[data]:10\n"].iter().all(|line| unconfirmed.stdout.contains(line)),
+            ["pods: 1\n    web", "disk(mesolet)[data]:10\n"].iter().all(|line| unconfirmed.stdout.contains(line)),
             "{unconfirmed}"
         );
         assert_eq!(standby.get("/readyz").status, 200);

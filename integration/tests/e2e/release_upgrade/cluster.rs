@@ -31,7 +31,7 @@ fn upgrade(runtime: Runtime) {
     machine.install(&released());
     let static_pod = machine.write("static/shipper.yaml", pod("shipper", json!({"containers": [{}]})).to_string());
     let static_pods = format!("--arg=scheduler=--static-pods={}", static_pod.parent().unwrap().display());
-    let cluster = machine.start_cluster(runtime, 2, &["--arg=scheduler=--role=web", &static_pods]);
+    let cluster = machine.start_cluster(runtime, 2, &["--arg=scheduler=--role=mesolet", &static_pods]);
     start_workloads(&cluster);
     record(&cluster, &Fixtures::new(runtime));
     let (pods, executors) = (containers(&cluster), cluster.mesos("GET_EXECUTORS"));

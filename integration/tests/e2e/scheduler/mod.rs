@@ -139,8 +139,8 @@ fn edits_change_a_pod_in_place_or_replace_it(machine: &Machine) {
 #[test]
 fn a_pod_that_fits_nowhere_blocks_nothing() {
     let machine = Machine::start(Runtime::Docker);
-    let mesos = machine.start_mesos(&["--resources", "cpus:2;cpus(web):0.5;mem:1000", "--attributes", "rack:a"]);
-    let scheduler = Scheduler::start(&machine, &mesos, &["--role", "web"]);
+    let mesos = machine.start_mesos(&["--resources", "cpus:2;cpus(mesolet):0.5;mem:1000", "--attributes", "rack:a"]);
+    let scheduler = Scheduler::start(&machine, &mesos, &["--role", "mesolet"]);
     scheduler.add("huge", json!({"containers": [{"resources": {"requests": {"cpu": "64"}}}]}));
     let huge = scheduler.wait_for("huge", "/pending/message", "needs 64 cpus; the largest agent has 2.5");
     machine.check("the pending pod has its cause", || {
@@ -159,7 +159,7 @@ fn a_pod_that_fits_nowhere_blocks_nothing() {
     scheduler.wait_until_running("small");
     let resources = mesos.tasks()[0]["resources"].take();
     let cpus = resources.as_array().unwrap().iter().find(|resource| resource["name"] == "cpus").unwrap();
-    assert_eq!((&cpus["scalar"]["value"], &cpus["reservations"][0]["role"]), (&json!(0.1), &json!("web")));
+    assert_eq!((&cpus["scalar"]["value"], &cpus["reservations"][0]["role"]), (&json!(0.1), &json!("mesolet")));
     wait_for("no offer to be held", || {
         mesos.query("GET_FRAMEWORKS")["frameworks"][0]["offers"].as_array().is_none_or(Vec::is_empty)
     });

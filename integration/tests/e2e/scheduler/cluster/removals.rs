@@ -132,7 +132,7 @@ fn the_next_scheduler_destroys_only_volumes_that_never_had_a_persistent_volume()
     let plane = &fixture.plane;
     fixture.apply_rbac();
     plane.apply(include_str!("../../../../../deploy/storage-class.yaml"));
-    let scheduler = fixture.start_scheduler(&["--role=db"]);
+    let scheduler = fixture.start_scheduler(&["--role=mesolet"]);
     let volumes = || Vec::from_iter(fixture.reservations().iter().map(|it| it["disk"]["persistence"]["id"].clone()));
     let claim = |name: &str| {
         let metadata = json!({"name": name, "annotations": {"volume.kubernetes.io/selected-node": NODE_NAME}});
@@ -159,6 +159,6 @@ fn the_next_scheduler_destroys_only_volumes_that_never_had_a_persistent_volume()
     scheduler.wait_for_stderr("claim default/short-lived gets no volume");
     drop(scheduler);
     ["pvc/short-lived", "pvc/database", &format!("pv/{database}")].into_iter().for_each(delete);
-    let _scheduler = fixture.start_scheduler(&["--role=db"]);
+    let _scheduler = fixture.start_scheduler(&["--role=mesolet"]);
     wait_for("only the database's volume to be left", || volumes() == [json!(database)]);
 }
