@@ -8,7 +8,7 @@ use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid, ReferencedObjects};
 use mesolet_proto::v1::{AgentId, ExecutorInfo, Resource, TaskInfo};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{EncodedKubeletConfig, Error, TaskId, versioned};
+use crate::{EncodedKubeletConfig, Error, TaskId, versioned, volumes};
 
 const NAME_IN_ERRORS: &str = "the task's data";
 
@@ -80,8 +80,11 @@ pub fn task_info(
     envelope: Vec<u8>,
     agent_id: AgentId,
     executor: ExecutorInfo,
-    resources: Vec<Resource>,
+    mut resources: Vec<Resource>,
 ) -> TaskInfo {
+    for volume in resources.iter_mut().filter_map(|resource| resource.disk.as_mut()?.volume.as_mut()) {
+        volume.container_path = volumes::CONTAINER_PATH.to_owned();
+    }
     TaskInfo {
         // Mesos-DNS makes a host name of it, so the most specific part goes first.
         name: format!("{}.{}", pod.name, pod.namespace),

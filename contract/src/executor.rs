@@ -11,7 +11,7 @@ use crate::program::{NAME, Program};
 
 /// The executor's default CPU request.
 pub const DEFAULT_EXECUTOR_CPUS: Millicpus = Millicpus(100);
-/// The executor's default memory request. Mesos counts its page cache, which includes its binary, against this.
+/// The executor's default memory request.
 pub const DEFAULT_EXECUTOR_MEM: Mebibytes = Mebibytes(128);
 
 const DEFAULT_AGENT_PORT: u16 = 5051;

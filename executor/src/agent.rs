@@ -112,10 +112,7 @@ fn subscribed(Subscribed { executor_info, framework_info, agent_info, .. }: &Sub
     let node_name = node_name(&agent_info.hostname, agent_info.port().try_into().unwrap_or_default());
     let (agent, executor) = (cpu_and_memory(&agent_info.resources), cpu_and_memory(&executor_info.resources));
     let (hostname, resources) = (agent_info.hostname.clone(), AgentResources { agent, executor });
-    let capabilities = FrameworkCapabilities {
-        task_killing_state: has(capability::Type::TaskKillingState),
-        partition_aware: has(capability::Type::PartitionAware),
-    };
+    let capabilities = FrameworkCapabilities { partition_aware: has(capability::Type::PartitionAware) };
     AgentEvent::Subscribed(NodeInfo { node_name, hostname, resources }, capabilities)
 }
 

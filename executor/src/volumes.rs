@@ -1,7 +1,7 @@
 //! Links a task's persistent volumes to where the kubelet looks for them.
 //!
-//! Pods use a volume at its path in the agent's work directory, never through the sandbox: the agent unmounts it from
-//! there when the task ends, and destroys the executor if that mount is busy.
+//! Pods use a volume at its path in the agent's work directory. It is not in the sandbox: see
+//! [`mesolet_contract::volumes::CONTAINER_PATH`].
 
 use std::fs;
 use std::io;

@@ -38,6 +38,13 @@ pub enum UnschedulableReason {
     VolumeNodeConflict(String),
     /// No volume for this claim is free, or can be provisioned, on the node.
     NoVolume(String),
+    /// The claim's Mesos volume is reserved for a role that the framework does not have.
+    VolumeOfOtherRole {
+        claim: String,
+        role: String,
+    },
+    /// The agent can run no pod at all, for this cause.
+    NodeNotReady(String),
     /// A reason of the caller's own. The text completes "every agent is".
     Other(&'static str),
     /// The pod would not fit even if the agent were idle.
@@ -204,6 +211,8 @@ impl UnschedulableReason {
             Self::Claim { name, .. } => format!("claim {name}"),
             Self::VolumeNodeConflict(claim) => format!("volume of {claim} elsewhere"),
             Self::NoVolume(claim) => format!("no volume for {claim}"),
+            Self::VolumeOfOtherRole { claim, .. } => format!("volume of {claim} under another role"),
+            Self::NodeNotReady(_) => "not ready".to_owned(),
             Self::Other(clause) => (*clause).to_owned(),
             Self::TooSmall { resource, .. } => format!("too few {resource}"),
             Self::PortUndeclared { port, .. } => format!("port {port} undeclared"),
@@ -277,6 +286,10 @@ impl UnschedulableReason {
             Self::Claim { name, problem } => format!("of no use while the claim {name} {problem}"),
             Self::VolumeNodeConflict(claim) => format!("out of reach of the volume of the claim {claim}"),
             Self::NoVolume(claim) => format!("without a volume for the claim {claim}"),
+            Self::VolumeOfOtherRole { claim, role } => {
+                format!("holding the volume of the claim {claim} for the role {role}, which is not the scheduler's")
+            }
+            Self::NodeNotReady(cause) => format!("not ready ({cause})"),
             Self::Other(clause) => (*clause).to_owned(),
             Self::TooSmall { resource, need, executor, has, .. } => {
                 let need = *need + executor.unwrap_or_default();
@@ -290,7 +303,9 @@ impl UnschedulableReason {
             }
             Self::NotOffered => "not on offer".to_owned(),
             Self::AgentUnlisted => "not listed by the master, so its ports are unknown".to_owned(),
-            Self::ExecutorUnlisted => "running an executor that the master does not list".to_owned(),
+            Self::ExecutorUnlisted => {
+                "running an executor that the master does not list (see its view_executors ACL)".to_owned()
+            }
             Self::ExecutorStartingOrEnding => "waiting for its executor to start or end".to_owned(),
         }
     }

@@ -2,8 +2,9 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | [`v1`] | The messages. `ids` and `task` add methods to them. |
+//! | [`v1`] | The messages. `agent`, `ids` and `task` add methods to them. |
 //! | [`acl`] | The names of ACLs, and what a missing one hides. |
+//! | [`acl_rules`] | What the ACLs in a master's or agent's flags allow. |
 //! | `causes` | Classifies the causes that Mesos gives only as text. |
 //! | `encoding` | Protobuf and Mesos's JSON, behind [`Encoding`]. |
 //! | [`recordio`] | The framing of subscriptions. |
@@ -13,6 +14,8 @@
 //! | [`client`] | Scheduler, executor and operator clients. |
 
 pub mod acl;
+mod agent;
+pub mod acl_rules;
 mod causes;
 pub mod client;
 pub mod detect;

@@ -1,7 +1,7 @@
 //! How agents get the executor: installed, or this program itself, served to the Mesos fetcher under its content hash.
 
 use std::convert::Infallible;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::AsRawFd;
@@ -18,8 +18,9 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use mesolet_contract::digest::{THIS_PROGRAM, sha256};
-use mesolet_contract::{Artifact, Program};
+use mesolet_contract::{Artifact, Program, sandbox};
 use mesolet_daemon::connections;
+use mesolet_pod::{Bytes, Mebibytes};
 use mesolet_proto::v1::MasterInfo;
 use tokio_util::io::ReaderStream;
 use tokio_util::task::AbortOnDropHandle;
@@ -84,6 +85,13 @@ impl ExecutorProvider {
             Some(executor) => Ok(executor.sha256.clone()),
             None => run_blocking(|| sha256(File::open(THIS_PROGRAM)?)).await,
         }
+    }
+
+    /// The most that an executor's sandbox holds, with these programs in it.
+    pub(super) fn max_sandbox_size(&self) -> Result<Mebibytes, Error> {
+        let size = |metadata: io::Result<fs::Metadata>| metadata.map(|it| it.len()).map_err(Error::ServeExecutor);
+        let fetched = self.files.iter().map(|served| size(served.file.metadata())).sum::<Result<u64, _>>()?;
+        Ok(sandbox::max_size(Bytes(size(fs::metadata(THIS_PROGRAM))?), Bytes(fetched)))
     }
 
     /// The program that agents of this master must run. By default it is served on the local address that routes to

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use mesolet_kubeapi::explain;
 use mesolet_pod::printable;
 use mesolet_proto::FrameworkError;
+use mesolet_proto::acl::Acl;
 
 /// Why a scheduler cannot start or go on. Its pods are left running.
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +26,21 @@ pub enum Error {
          now; to run several, give them one --state-dir or one cluster, and leave --leader-elect on"
     )]
     FrameworkFailedOver { message: String },
+    #[error("Mesos does not let the framework subscribe: {message}; {}", Acl::RegisterFrameworks.advice())]
+    NotAuthorized { message: String },
+    #[error(
+        "the framework is registered with {former}, and a master that authenticates frameworks lets it have no other. \
+         Its pods keep running. To change it, stop the agents' processes, restart the masters, start this scheduler, and \
+         then start the agents, all within their --recovery_timeout"
+    )]
+    PrincipalChanged { former: String },
+    #[error(
+        "--role is {role}, but it was {former}, for which {} reserved: {}. No pod could use them. Give \
+         --role {former} again; to change the role, first delete their claims and PersistentVolumes",
+        if .volumes.len() == 1 { "this volume is" } else { "these volumes are" },
+        .volumes.join(", ")
+    )]
+    RoleChanged { former: String, role: String, volumes: Vec<String> },
     #[error("the state directory: {0}")]
     Locked(#[from] mesolet_daemon::LockError),
     #[error("cannot read the journal in {place}: {cause}")]
@@ -61,7 +77,9 @@ impl Error {
         match FrameworkError::classify(&message) {
             FrameworkError::Removed => Self::FrameworkRemoved { message, journal },
             FrameworkError::FailedOver => Self::FrameworkFailedOver { message },
-            FrameworkError::Other => Self::Dismissed { message },
+            FrameworkError::NotAuthorized | FrameworkError::PrincipalChanged | FrameworkError::Other => {
+                Self::Dismissed { message }
+            }
         }
     }
 }

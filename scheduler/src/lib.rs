@@ -11,6 +11,7 @@
 //! | `cluster` | The API server's side: feeds its pods to the core, binds them, and keeps a Node for each agent. |
 //! | `framework` | [`Framework`]: the framework's settings. |
 //! | `driver` | The core's connection to Mesos. |
+//! | `acls` | The ACLs that the principal is found to lack. |
 //! | `artifacts` | The HTTP server from which agents fetch the executor. |
 //! | `service` | [`Service`]: the long-running scheduler's loop, over manifests and perhaps an API server. |
 //! | `election`, `leader_record` | One leader among several schedulers, and where it can be found. |
@@ -19,6 +20,7 @@
 //! | [`one_shot`] | A framework that lasts only as long as its pods, for `mesolet run`. |
 //! | [`teardown`] | Removing a framework for good. |
 
+mod acls;
 mod artifacts;
 mod cluster;
 mod core;
@@ -38,6 +40,7 @@ pub mod teardown;
 
 pub use mesolet_placement::{Scoring, Strategy, Weights};
 
+pub use self::acls::MissingAcls;
 pub use self::artifacts::{ExecutorProvider, ExecutorSource};
 pub use self::cluster::{AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector};
 pub use self::cluster::{FRAMEWORK_ID, VolumeOptions, missing_permissions};

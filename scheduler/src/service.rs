@@ -13,7 +13,7 @@ use mesolet_proto::v1::FrameworkId;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::cluster::{Cluster, FrameworkConfigMap};
+use crate::cluster::{Cluster, FrameworkConfigMap, role_change};
 use crate::core::Notice;
 use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
 use crate::election::Election;
@@ -21,7 +21,7 @@ use crate::inspect::{InspectorBackend, LeaderInfo};
 use crate::leader_record::ConsoleAddress;
 use crate::log::{LastWarning, log_notice};
 use crate::manifests::{Journal, ManifestController, ManifestKind, StateDir};
-use crate::{ClusterOptions, Error, Framework};
+use crate::{ClusterOptions, Error, Framework, MissingAcls};
 
 const LIST_AGENTS_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -103,11 +103,17 @@ impl Service {
                 if journal.framework.is_none() {
                     config_map.recover_framework_id(&mut journal, &options.agent_selector, &master).await?;
                 }
+                let role = &framework.policy.role;
+                if let Some(former) = journal.role.replace(role.clone()) {
+                    role_change::check(options.connection.client(Rate::UNLIMITED), &master, &former, role).await?;
+                }
                 journal.raise_generation_to(Timestamp::now());
                 (journal, Store::Cluster(Box::new(config_map.clone())), Some((*options, config_map)))
             }
         };
+        let missing_acls = MissingAcls::default();
         let leader = LeaderInfo {
+            missing_acls: missing_acls.clone(),
             since: Timestamp::now(),
             framework_name: framework.name.clone(),
             role: framework.policy.role.clone(),
@@ -126,6 +132,7 @@ impl Service {
             output_to_sandbox: false,
             webui: Some((console.host, console.url)),
             list_agents_interval: Some(LIST_AGENTS_INTERVAL),
+            missing_acls: Some(missing_acls.clone()),
             watch_agents: static_pods.is_some() || api.is_some(),
             offer_constraints: api.as_ref().and_then(|(api, _)| api.agent_selector.offer_constraints(&leader.role)),
         };
@@ -133,7 +140,7 @@ impl Service {
         let mut cluster = None;
         if let Some((options, config_map)) = api {
             driver.follow_maintenance(options.connection.client(options.rate), self.maintenance_lead_time);
-            cluster = Some(Cluster::start(options, config_map, master, &journal, &mut core).await?);
+            cluster = Some(Cluster::start(options, config_map, master, missing_acls, &journal, &mut core).await?);
         }
         let mut controller = ManifestController::new(Instant::now(), core, journal);
 

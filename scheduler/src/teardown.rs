@@ -11,6 +11,7 @@ use kube::{Api, Client, ResourceExt};
 use mesolet_contract::annotations::AGENT_ID;
 use mesolet_contract::volumes::FRAMEWORK_LABEL;
 use mesolet_kubeapi::{explain, is_conflict_or_not_found};
+use mesolet_proto::acl::Acl;
 use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::{Call, call};
@@ -31,6 +32,8 @@ pub enum Error {
     Mesos(#[from] client::Error),
     #[error("the API server: {}", explain(.0))]
     Api(Box<kube::Error>),
+    #[error("the master hides part of the framework, so nothing is removed; {}", .0.advice())]
+    Hidden(Acl),
     #[error("the master has restarted and still waits for {0} agents; try again later")]
     MasterRecovering(usize),
     #[error(
@@ -68,7 +71,10 @@ pub fn framework_in_directory(directory: &Path) -> Result<Option<FrameworkId>, c
 impl Teardown {
     /// Lists what is left of the framework, and changes nothing.
     pub async fn prepare(master: MasterClient, api: Option<Client>, framework: FrameworkId) -> Result<Self, Error> {
-        let (state, api) = (master.state().await?, api.map(Api::all));
+        let ((state, visibility), api) = (master.state_of(&framework, None).await?, api.map(Api::all));
+        if let Some(acl) = visibility.missing.first() {
+            return Err(Error::Hidden(*acl));
+        }
         let agents = state.get_agents.unwrap_or_default();
         // A teardown while agents re-register has crashed masters, and would miss those agents' reservations.
         if let waiting @ 1.. = agents.recovered_agents.len() {
@@ -97,9 +103,11 @@ impl Teardown {
     }
 
     pub async fn execute(self) -> Result<(), Error> {
-        if self.name.is_some() {
-            let teardown = Some(call::Teardown { framework_id: self.framework.clone() });
-            self.master.call(Call { teardown, ..call::Type::Teardown.into() }).await?;
+        // A framework that seems removed may be hidden. If it is removed, the master answers 400.
+        let teardown = Some(call::Teardown { framework_id: self.framework.clone() });
+        match self.master.call(Call { teardown, ..call::Type::Teardown.into() }).await {
+            Err(error) if self.name.is_none() && error.status().is_some_and(|status| status == 400) => {}
+            result => _ = result?,
         }
         let deadline = Instant::now() + TIMEOUT;
         while let Some(still_reserved) = self.release().await? {

@@ -304,7 +304,7 @@ impl Session {
                 self.master_lost = Some((since, error.to_string()));
             }
             DriverError::Rejected { .. } => self.give_up(None, error.to_string()),
-            DriverError::ListAgents(error) => tracing::debug!("cannot list the agents: {error}"),
+            DriverError::ListAgents(_) | DriverError::WatchAgents(_) => tracing::debug!("{error}"),
             DriverError::Fatal(error) => self.abandon(error.to_string()),
         }
     }

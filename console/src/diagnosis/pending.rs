@@ -54,7 +54,7 @@ fn without_reasons(explanation: &Explanation) -> Diagnosis {
             .fix("Create the group's other pods or make room for all of them, or lower its minimum size."),
         Some(Blocker::NoAgents) => pending("no-agents")
             .fix("Start a Mesos agent, or see in its log why it does not register.")
-            .fix("If there are agents, let the scheduler's principal view them in the master's ACLs."),
+            .fix("If there are agents, see in the scheduler's log why it cannot list them."),
         None => pending("waiting"),
     }
 }
@@ -64,7 +64,7 @@ fn closeness_to_fitting(reason: &Reason) -> u8 {
     match reason {
         Reason::NodeName(_) | Reason::NodeSelector(_) | Reason::NodeAffinity => 0,
         Reason::NoTopologyLabel(_) | Reason::VolumeNodeConflict(_) => 0,
-        Reason::Cordoned | Reason::Taint(_) | Reason::NoNodeObject => 1,
+        Reason::Cordoned | Reason::Taint(_) | Reason::NoNodeObject | Reason::NodeNotReady(_) => 1,
         Reason::TooSmall { .. } | Reason::PortUndeclared { .. } => 2,
         _ => 3,
     }
@@ -129,6 +129,13 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static st
             "claim",
             &format!("Create the claim, or a volume or StorageClass for it: see `kubectl describe pvc {name}`."),
         ),
+        Reason::VolumeOfOtherRole { role: reserved_for, .. } => {
+            one("claim", &format!("Start the scheduler with --role {reserved_for} again, and not {role}."))
+        }
+        Reason::NodeNotReady(_) => one(
+            "node-not-ready",
+            "Correct what is named. `kubectl describe nodes` gives each Node's cause, and `mesolet doctor` checks more.",
+        ),
         Reason::VolumeNodeConflict(claim) => one(
             "claim",
             &format!("Bring back the agent that has the volume of the claim {claim}, or use another claim."),
@@ -175,9 +182,11 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static st
             let unanswered = conditions.offered_to_others.then(|| unanswered.to_owned());
             ("no-offers", unanswered.into_iter().chain([share, gpus]).collect())
         }
-        Reason::AgentUnlisted | Reason::ExecutorUnlisted => {
-            one("waiting", "If that lasts, have the master's ACLs show the scheduler agents and its own executors.")
-        }
+        Reason::AgentUnlisted => one("waiting", "If that lasts, see in the scheduler's log why it cannot list agents."),
+        Reason::ExecutorUnlisted => one(
+            "waiting",
+            "If that lasts, give the principal view_frameworks and view_executors in the master's --acls.",
+        ),
         Reason::ReservedForDaemonSets | Reason::Other(_) | Reason::ExecutorStartingOrEnding => ("waiting", Vec::new()),
     }
 }

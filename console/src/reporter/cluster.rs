@@ -90,6 +90,10 @@ impl ClusterReport {
             mesos_version: master.and_then(|info| info.version.clone()),
         };
         let (host, dashboard, since) = (console.host.clone(), console.url.clone(), leader.since);
+        let mut problems = leader.missing_acls.messages();
+        if let Some(cause) = problem {
+            problems.push(format!("the master cannot be asked, so what other frameworks hold counts as free: {cause}"));
+        }
         let overview = Overview {
             version: VERSION,
             time: context.now,
@@ -99,9 +103,7 @@ impl ClusterReport {
             agent_states: count_by_key(agents.iter().map(|agent| agent.state)),
             executors: count_by_key(versions),
             resources,
-            problem: problem.map(|cause| {
-                format!("the master cannot be asked, so what other frameworks hold counts as free: {cause}")
-            }),
+            problem: (!problems.is_empty()).then(|| problems.join(". ")),
         };
         Self { overview, activity, agents, pods }
     }

@@ -19,6 +19,7 @@ use mesolet_contract::{ExecutorOptions, ExecutorResponse, NodeResources, Request
 use mesolet_daemon::crash;
 use mesolet_kubelet::{Crashes, KubeletNotice, MachineInfo, PodReport};
 use mesolet_proto::v1::{TaskInfo, TaskState};
+use nix::sys::resource::{Resource, setrlimit};
 use pods::TaskPods;
 use settings::CurrentSettings;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -31,13 +32,14 @@ use unrecoverable::UnrecoverableTasks;
 use crate::agent::{Agent, AgentEvent};
 use crate::checkpoint::{Checkpoint, NodeInfo, NodeState};
 use crate::cluster::{ClusterClient, ClusterEvent};
-use crate::descriptors::take_descriptor;
+use crate::descriptors::{descriptor_path, take_descriptor};
+use crate::drain::DrainWatch;
 use crate::environment::Environment;
 use crate::handover::{self, ChildExit, Handover, message};
 use crate::output::Outputs;
 use crate::tasks::{Action, Event, Now, ShutdownCause, TaskPhase, TaskTable};
 use crate::upgrade::{ChildStatus, UpgradeDecision, Upgrades};
-use crate::{Error, machine, warden};
+use crate::{Error, cgroups, log_file, machine, warden};
 
 /// Caps each sleep, because a deadline may be `Duration::MAX`, which would overflow a timer.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
@@ -47,6 +49,7 @@ struct Child {
     /// The events that the table has yet to handle.
     events: VecDeque<Event>,
     agent: Agent,
+    drain: DrainWatch,
     pods: TaskPods,
     kubelet_settings: CurrentSettings,
     checkpoint: Checkpoint,
@@ -83,7 +86,14 @@ pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover:
         default_hook(panic);
         std::process::exit(101);
     }));
+    if let Err(error) = cgroups::leave(&environment.container) {
+        warn!("the kubelet stays under the limits of Mesos's cgroups, since it cannot leave them: {error}");
+    }
+    // A core file would hold Secrets, and be written to the sandbox.
+    _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
     let serve = || {
+        let sandbox = descriptor_path(handover.sandbox);
+        std::thread::Builder::new().name("log-rotation".to_owned()).spawn(|| log_file::keep_rotating(sandbox))?;
         let sweep_status = options.sweep.then(|| sweep_node(options, &environment, handover));
         let socket = std::os::unix::net::UnixStream::from(take_descriptor(handover.socket)?);
         socket.set_nonblocking(true)?;
@@ -166,6 +176,7 @@ impl Child {
                 event = self.agent.next(self.table.tasks()) => self.handle_agent_event(event),
                 event = self.kubelet.next(&mut self.pods.updates) => self.handle_kubelet_event(event),
                 event = ClusterClient::next(&mut self.cluster) => self.handle_cluster_event(event),
+                () = self.drain.wait(self.table.is_idle()) => self.events.push_back(Event::ShutDown(ShutdownCause::Drained)),
                 () = self.upgrades.wait_for_io(|| now().since_boot) => {}
                 id = self.outputs.next_closed() => self.events.push_back(Event::OutputClosed(id)),
                 () = tokio::time::sleep(wait) => self.events.push_back(Event::Tick),

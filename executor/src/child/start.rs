@@ -18,6 +18,7 @@ use super::{Child, now};
 use crate::agent::Agent;
 use crate::checkpoint::{Checkpoint, Recovered};
 use crate::descriptors::descriptor_path;
+use crate::drain::DrainWatch;
 use crate::environment::Environment;
 use crate::handover::{CRASH_LOOP_THRESHOLD, CRASH_WINDOW, Handover, UpgradeAttempt};
 use crate::output::Outputs;
@@ -115,6 +116,7 @@ impl Child {
         let table = TaskTable::new(timeouts, uuid::Uuid::new_v4().as_u128(), now(), state.disconnected_since, tasks);
         Ok(Self {
             agent: Agent::new(&environment)?,
+            drain: DrainWatch::new(&environment)?,
             name_override: options.node.hostname_override.clone(),
             agent_ip: environment.agent_address.map(|address| address.ip()),
             bind_timeout: options.api_server.as_ref().map(|_| options.bind_timeout),

@@ -38,7 +38,6 @@ pub(crate) struct Now {
 /// The framework's capabilities that decide which task states may be sent to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct FrameworkCapabilities {
-    pub(crate) task_killing_state: bool,
     pub(crate) partition_aware: bool,
 }
 
@@ -185,6 +184,13 @@ impl TaskTable {
         } else {
             self.tasks.values().any(unreported).then_some("the kubelet has not yet recovered every pod")
         }
+    }
+
+    /// The executor is subscribed and serving, and every task has ended.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.state == ExecutorState::Serving
+            && self.connection == AgentConnection::Up
+            && self.tasks.values().all(|task| task.phase == TaskPhase::Ended)
     }
 
     /// No pod is starting or stopping.
@@ -355,14 +361,14 @@ impl TaskTable {
             return;
         }
         let killed = task.reported.as_ref().is_none_or(|update| !update.state.is_terminal());
-        let send_task_killing = stop.is_none() && killed && self.capabilities.task_killing_state;
+        let stopping =
+            (stop.is_none() && killed && task.has_run).then(|| stopping_status(task.reported.as_ref(), reason));
         let stop = stop.get_or_insert_with(|| Stop { deadline, reason: reason.to_owned(), killed });
         stop.deadline = deadline;
         self.actions.push(remove_pod_action(pod, stop, self.now));
         self.unsaved.insert(id.clone());
-        if send_task_killing {
-            let summary = task.reported.as_ref().and_then(|update| update.summary.clone());
-            self.send(id, StatusUpdate { summary, ..StatusUpdate::new(TaskState::TaskKilling, reason) });
+        if let Some(update) = stopping {
+            self.send(id, update);
         }
     }
 
@@ -498,6 +504,14 @@ impl TaskTable {
         self.state = ExecutorState::Exited;
         self.actions.push(Action::Exit { cleaned_up });
     }
+}
+
+/// Not `TASK_KILLING`: in a drain with `mark_gone` the agent turns that into a terminal state, and the pod would be
+/// replaced while it still runs.
+fn stopping_status(last: Option<&StatusUpdate>, reason: &str) -> StatusUpdate {
+    let (ip, summary) = last.map(|last| (last.ip, last.summary.clone())).unwrap_or_default();
+    let running = StatusUpdate::new(TaskState::TaskRunning, format!("stopping: {reason}"));
+    StatusUpdate { ip, summary, healthy: Some(false), ..running }
 }
 
 fn remove_pod_action(pod: &TaskPod, stop: &Stop, now: Now) -> Action {

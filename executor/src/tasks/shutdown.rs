@@ -26,6 +26,8 @@ pub(crate) enum ShutdownCause {
     Mesos,
     Signal,
     Idle,
+    /// The agent is draining, and every task has ended.
+    Drained,
     Disconnected,
     FatalError,
     /// The executor was started with `--sweep`, and has received a task.
@@ -90,7 +92,7 @@ impl ShutdownCause {
     pub(super) fn acknowledgement_timeout(self) -> Duration {
         match self {
             Self::Disconnected | Self::Mesos => Duration::from_millis(500),
-            Self::Signal | Self::Idle | Self::FatalError | Self::Swept => Duration::from_secs(10),
+            Self::Signal | Self::Idle | Self::Drained | Self::FatalError | Self::Swept => Duration::from_secs(10),
         }
     }
 }
@@ -101,6 +103,7 @@ impl fmt::Display for ShutdownCause {
             Self::Mesos => "Mesos shut the executor down",
             Self::Signal => "the executor was told to stop",
             Self::Idle => "the executor had no task for as long as --suicide-timeout",
+            Self::Drained => "the agent is being drained",
             Self::Disconnected => "the executor lost its agent",
             Self::FatalError => "the executor cannot run pods",
             Self::Swept => "the executor was started only to clear the node",

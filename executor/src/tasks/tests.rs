@@ -3,14 +3,14 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use TaskState::{TaskDropped, TaskFailed, TaskFinished, TaskKilled, TaskKilling, TaskRunning, TaskStarting};
+use TaskState::{TaskDropped, TaskFailed, TaskFinished, TaskKilled, TaskRunning, TaskStarting};
 
 const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
 const TIMEOUTS: Timeouts = Timeouts { disconnect: seconds(60), idle: Some(seconds(600)), shutdown: seconds(10) };
-const CAPABILITIES: FrameworkCapabilities = FrameworkCapabilities { task_killing_state: true, partition_aware: true };
+const CAPABILITIES: FrameworkCapabilities = FrameworkCapabilities { partition_aware: true };
 
 fn uid(pod: u8) -> PodUid {
     PodUid::new(format!("pod-{pod}")).unwrap()
@@ -112,7 +112,7 @@ impl World {
         assert!(saved.unacknowledged.iter().any(|saved| saved.uuid == status.uuid), "sent before it was saved");
         assert!(self.statuses.values().flatten().all(|earlier| earlier.uuid != status.uuid));
         assert!(!status.state().is_terminal() || !self.writing.contains_key(&id), "ended with its output open");
-        let rank = |state| [TaskStarting, TaskRunning, TaskKilling].iter().position(|it| *it == state).unwrap_or(3);
+        let rank = |state| [TaskStarting, TaskRunning].iter().position(|it| *it == state).unwrap_or(3);
         if let Some(last) = self.states(id.as_str()).pop() {
             assert!(!last.is_terminal() && rank(last) <= rank(status.state()), "{status:?} after {last:?}");
         }
@@ -218,7 +218,17 @@ fn a_kill_policy_replaces_the_pods_grace_and_a_second_kill_can_only_shorten_it()
     }
     world.report(0, Stage::Gone, TaskFinished, "");
     world.close_outputs();
-    assert_eq!(world.states("a"), [TaskStarting, TaskKilling, TaskKilled]);
+    assert_eq!(world.states("a"), [TaskStarting, TaskKilled]);
+}
+
+#[test]
+fn a_running_task_that_is_stopping_stays_running_and_becomes_unhealthy() {
+    let mut world = World::new(TIMEOUTS);
+    world.apply(launch("a", 0));
+    world.report(0, Stage::Running, TaskRunning, "");
+    world.apply(Event::Kill("a".into(), None));
+    let last = world.statuses[&"a".into()].last().unwrap();
+    assert_eq!((last.state(), last.healthy, last.message()), (TaskRunning, Some(false), "stopping: killed on request"));
 }
 
 #[test]
@@ -313,7 +323,7 @@ fn shutdown_fits_the_grace_into_mesos_period_and_leaves_a_stuck_pod_to_the_warde
     world.apply(Event::ShutDown(ShutdownCause::Mesos));
     assert_eq!(world.pods[&uid(0)].2, Some(seconds(7)));
     world.advance_by(37);
-    assert_eq!((world.states("a"), world.exit), (vec![TaskStarting, TaskKilling], Some(false)));
+    assert_eq!((world.states("a"), world.exit), (vec![TaskStarting], Some(false)));
 }
 
 #[test]

@@ -3,8 +3,6 @@
 //! It shares the lock on the node's directory, so the next executor starts only when it is done. Every container and
 //! cgroup that is marked with the node key (the ID in that directory) is thus its own executor's or an earlier one's.
 
-mod cgroups;
-
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -25,7 +23,7 @@ use crate::checkpoint::Checkpoint;
 use crate::descriptors::take_descriptor;
 use crate::environment::Environment;
 use crate::handover::{self, Handover, message};
-use crate::{Error, root};
+use crate::{Error, cgroups, root};
 
 /// The runtime finishes a call whose caller has died, so a container may appear after the first sweep.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);

@@ -136,7 +136,7 @@ impl Proxy<'_> {
             ("proxy-mode", options.proxy_mode.name().to_owned()),
             ("healthz-bind-address", format!("0.0.0.0:{}", options.proxy_healthz_port)),
             ("v", options.proxy_logv.to_string()),
-            // kube-proxy shares this process's cgroup, so protecting it would make the OOM killer pick this process.
+            // If memory runs out, the kernel should kill kube-proxy, which is restarted, before this process.
             ("oom-score-adj", "0".to_owned()),
             ("conntrack-max-per-core", options.conntrack_max_per_core.to_string()),
             ("conntrack-tcp-timeout-established", duration::format(options.conntrack_tcp_timeout_established)),

@@ -10,7 +10,6 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
-use mesolet_daemon::Backoff;
 use mesolet_kubeapi::{retry_transient, status_code};
 use mesolet_pod::printable;
 use mesolet_proto::client::MasterClient;
@@ -23,6 +22,7 @@ use tokio::sync::Mutex;
 use tracing::warn;
 
 use super::nodes::object::ObservedNode;
+use super::retry_master;
 use super::selector::AgentSelector;
 use crate::error::{Error, JournalError};
 use crate::log::LastWarning;
@@ -117,7 +117,8 @@ impl FrameworkConfigMap {
         if nodes.iter().all(|node| node.framework.is_none()) {
             return Ok(());
         }
-        let frameworks = list_frameworks(master).await?;
+        let frameworks = retry_master("its frameworks", || master.call(GetFrameworks)).await?;
+        let frameworks = frameworks.get_frameworks.unwrap_or_default();
         (journal.framework, journal.removed_frameworks) =
             choose_framework(&nodes, &frameworks, selector, (&self.full_name(), &self.name));
         if let Some(id) = &journal.framework {
@@ -227,18 +228,6 @@ impl FrameworkConfigMap {
 
     fn api_error(&self, error: kube::Error) -> Error {
         Error::ConfigMap { name: self.full_name(), cause: error.into() }
-    }
-}
-
-async fn list_frameworks(master: &MasterClient) -> Result<response::GetFrameworks, Error> {
-    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
-    loop {
-        match master.call(GetFrameworks).await {
-            Ok(answer) => return Ok(answer.get_frameworks.unwrap_or_default()),
-            Err(error) if error.is_permanent() => return Err(error.into()),
-            Err(error) => warn!("waiting for the master to list its frameworks: {error}"),
-        }
-        tokio::time::sleep(backoff.next_jittered()).await;
     }
 }
 

@@ -3,6 +3,8 @@
 //! The master's schedule and its list of agents are polled. An inverse offer only triggers a poll, because Mesos sends
 //! none for an agent with no executor, and none when a window is cancelled. An annotation on the Node distinguishes the
 //! scheduler's cordon from an operator's, so no state is stored.
+//!
+//! An ACL may hide the schedule. That shows when an inverse offer comes for an agent that is in no window.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -12,8 +14,9 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, EvictParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::{explain, is_conflict_or_not_found, status_code};
+use mesolet_proto::acl::Acl;
 use mesolet_proto::client::MasterClient;
-use mesolet_proto::v1::maintenance::Schedule;
+use mesolet_proto::v1::maintenance::{Schedule, Window};
 use mesolet_proto::v1::master::call::Type::GetMaintenanceSchedule;
 use mesolet_proto::v1::master::response::get_agents::Agent;
 use mesolet_proto::v1::scheduler::{Call, Event, call};
@@ -25,11 +28,14 @@ use tracing::{debug, info, warn};
 
 use super::nodes::object::{MAINTENANCE, ObservedNode};
 use super::pods::status::{is_controlled_by, is_deleting, is_mirror, is_terminal};
+use crate::MissingAcls;
 use crate::log::LastWarning;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(30);
 /// As often as `kubectl drain` retries.
 const POLL_INTERVAL_WHILE_EVICTING: Duration = Duration::from_secs(5);
+/// How long after a window has been cancelled its inverse offers are sure to have been rescinded.
+const RESCIND_DELAY: Duration = Duration::from_secs(2);
 const MAX_QUEUED_ANSWERS: usize = 64;
 const MAX_CONCURRENT_DRAINS: usize = 8;
 /// Nodes are listed at least this often, since a restore of etcd can silently bring a cordon back.
@@ -69,6 +75,7 @@ struct Subscription {
 struct Drainer {
     master: MasterClient,
     client: Client,
+    missing_acls: MissingAcls,
     lead_time: Duration,
     /// Whether some Node may have the annotation. If none has and no agent is in maintenance, Nodes are not listed.
     may_have_cordons: bool,
@@ -77,9 +84,10 @@ struct Drainer {
 
 impl Maintenance {
     /// Pods are evicted `lead_time` before a window opens.
-    pub(crate) fn start(master: MasterClient, client: Client, lead_time: Duration) -> Self {
+    pub(crate) fn start(master: MasterClient, client: Client, missing_acls: MissingAcls, lead_time: Duration) -> Self {
         let (subscription, (sender, answers)) = (watch::Sender::default(), mpsc::channel(MAX_QUEUED_ANSWERS));
-        let drainer = Drainer { master, client, lead_time, may_have_cordons: true, nodes_listed: Instant::now() };
+        let drainer =
+            Drainer { master, client, missing_acls, lead_time, may_have_cordons: true, nodes_listed: Instant::now() };
         let task = tokio::spawn(drainer.run(subscription.clone(), sender));
         Self { subscription, answers, _task: AbortOnDropHandle::new(task) }
     }
@@ -110,7 +118,7 @@ impl Drainer {
             _ = tokio::time::timeout(wait, changes.changed()).await;
             let Subscription { framework, inverse_offers } = changes.borrow_and_update().clone();
             let Some(framework) = framework else { continue };
-            let blocked = match self.poll_once(&framework).await {
+            let blocked = match self.poll_once(&framework, &inverse_offers, &subscription).await {
                 Ok(blocked) => blocked,
                 Err(error) => {
                     log.warn(format!("cannot follow Mesos's maintenance, and will keep trying: {error}"));
@@ -130,15 +138,25 @@ impl Drainer {
         }
     }
 
-    /// Returns the agents that still have a pod to evict, because of a disruption budget or a failure.
-    async fn poll_once(&mut self, framework: &str) -> Result<BTreeSet<AgentId>, PollError> {
+    /// Returns the agents that still have a pod to evict, because of a disruption budget, a failure or a hidden window.
+    /// `inverse_offers` are those that had come before this poll.
+    async fn poll_once(
+        &mut self,
+        framework: &str,
+        inverse_offers: &BTreeMap<AgentId, InverseOffer>,
+        subscription: &watch::Sender<Subscription>,
+    ) -> Result<BTreeSet<AgentId>, PollError> {
         let (listed, response) = tokio::try_join!(self.master.agents(), self.master.call(GetMaintenanceSchedule))?;
         let schedule = response.get_maintenance_schedule.unwrap_or_default().schedule;
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let reason = |agent| cordon_reason(agent, &schedule, now, self.lead_time);
         let agents = listed.agents.iter().filter_map(|agent| Some((agent.agent_info.id.clone()?, reason(agent))));
         let agents: BTreeMap<AgentId, Option<CordonReason>> = agents.collect();
-        let (mut blocked, any_in_maintenance) = (BTreeSet::new(), agents.values().any(Option::is_some));
+        let in_no_window = listed.agents.iter().filter(|agent| windows_of(agent, &schedule).next().is_none());
+        let unexplained = in_no_window.filter_map(|agent| inverse_offers.get_key_value(agent.agent_info.id.as_ref()?));
+        let mut blocked = self.hidden_windows(unexplained.collect(), subscription).await;
+        let is_schedule_hidden = self.missing_acls.contains(Acl::GetMaintenanceSchedules);
+        let any_in_maintenance = agents.values().any(Option::is_some);
         if !self.may_have_cordons && !any_in_maintenance && self.nodes_listed.elapsed() < MAX_LIST_INTERVAL {
             return Ok(blocked);
         }
@@ -151,6 +169,10 @@ impl Drainer {
             // An agent that is not listed may be down for its maintenance, so its cordon stays.
             let agent = ObservedNode::of(&node).agent_of(framework).and_then(|agent| agents.get_key_value(agent));
             let Some((agent, reason)) = agent else { continue };
+            let is_for_window = node.annotations().get(MAINTENANCE) == Some(&format!("{:?}", CordonReason::Scheduled));
+            if reason.is_none() && is_for_window && is_schedule_hidden {
+                continue;
+            }
             match self.cordon(&node, *reason).await {
                 Ok(()) if matches!(reason, None | Some(CordonReason::Deactivated)) => {}
                 Ok(()) => to_drain.push((node.name_any(), agent.clone())),
@@ -167,6 +189,22 @@ impl Drainer {
         });
         blocked.extend(drains.buffer_unordered(MAX_CONCURRENT_DRAINS).collect::<Vec<_>>().await.into_iter().flatten());
         Ok(blocked)
+    }
+
+    /// Of the agents whose inverse offers no window explains, those whose offers Mesos does not rescind.
+    async fn hidden_windows(
+        &self,
+        mut unexplained: Vec<(&AgentId, &InverseOffer)>,
+        subscription: &watch::Sender<Subscription>,
+    ) -> BTreeSet<AgentId> {
+        if !unexplained.is_empty() {
+            tokio::time::sleep(RESCIND_DELAY).await;
+            unexplained.retain(|(agent, offer)| subscription.borrow().inverse_offers.get(agent) == Some(offer));
+        }
+        if !unexplained.is_empty() {
+            self.missing_acls.insert(Acl::GetMaintenanceSchedules);
+        }
+        unexplained.into_iter().map(|(agent, _)| agent.clone()).collect()
     }
 
     /// The list comes from a cache, and a Node's status is written often, so a conflict is tried again at once.
@@ -239,15 +277,18 @@ fn answer_inverse_offers(inverse_offers: &BTreeMap<AgentId, InverseOffer>, block
     inverse_offers.iter().map(call).collect()
 }
 
+fn windows_of<'a>(agent: &'a Agent, schedule: &'a Schedule) -> impl Iterator<Item = &'a Window> {
+    let ip = agent.address().map(|address| address.ip().to_string());
+    // Mesos compares both fields.
+    let is_this_agent = move |machine: &MachineId| {
+        machine.hostname().eq_ignore_ascii_case(&agent.agent_info.hostname) && machine.ip == ip
+    };
+    schedule.windows.iter().filter(move |window| window.machine_ids.iter().any(&is_this_agent))
+}
+
 /// `now` is the time since the Unix epoch.
 fn cordon_reason(agent: &Agent, schedule: &Schedule, now: Duration, lead_time: Duration) -> Option<CordonReason> {
-    let ip = agent.pid.as_deref().and_then(|pid| Some(pid.rsplit_once('@')?.1.rsplit_once(':')?.0));
-    // Mesos compares both fields.
-    let is_this_agent = |machine: &MachineId| {
-        machine.hostname().eq_ignore_ascii_case(&agent.agent_info.hostname) && machine.ip.as_deref() == ip
-    };
-    let mut windows = schedule.windows.iter().filter(|window| window.machine_ids.iter().any(is_this_agent));
-    let scheduled = windows.any(|window| {
+    let scheduled = windows_of(agent, schedule).any(|window| {
         let start = Duration::from_nanos(window.unavailability.start.nanoseconds.try_into().unwrap_or(0));
         now + lead_time >= start
             && window.unavailability.duration.is_none_or(|length| now < start + length.to_duration())

@@ -14,6 +14,7 @@
 //! | `config_map` | The ConfigMap that stores the journal, saved Nodes and volumes, and recovery if it is deleted. |
 //! | `identity` | Issues the certificates of each executor's node. |
 //! | `provisioner` | Provisions Mesos persistent volumes for claims. |
+//! | `role_change` | Refuses a `--role` that would put volumes out of reach. |
 //! | `maintenance` | Cordons and drains Nodes for Mesos's maintenance. |
 //! | `simulation` | Tests the controllers and the core together, under seeded faults. |
 
@@ -26,6 +27,7 @@ mod past_tasks;
 mod permissions;
 mod pods;
 mod provisioner;
+pub(crate) mod role_change;
 mod selector;
 #[cfg(test)]
 mod simulation;
@@ -39,10 +41,11 @@ use futures::stream::{BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
+use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::Recorder;
 use mesolet_kubeapi::{Connection, Rate, Watched, explain, is_conflict_or_not_found, watch, watch_as};
 use mesolet_placement::VolumeBinding;
-use mesolet_proto::client::MasterClient;
+use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use tokio::task::JoinSet;
 
@@ -62,10 +65,10 @@ use self::provisioner::Provisioner;
 pub use self::provisioner::VolumeOptions;
 pub use self::selector::{AgentSelector, InvalidSelector};
 use self::work_queue::WriteFailed;
-use crate::Error;
 use crate::core::{Core, Notice};
 use crate::manifests::Journal;
 use crate::storage::Unpublished;
+use crate::{Error, MissingAcls};
 
 const EVENT_RATE: Rate = Rate { per_second: 50.0, burst: 100 };
 const MAX_EVENTS_PER_BATCH: usize = 1024;
@@ -112,6 +115,7 @@ pub(crate) struct Cluster {
     recorder: Recorder,
     issuer: CertificateIssuer,
     master: MasterClient,
+    missing_acls: MissingAcls,
     is_listing_tasks: bool,
     config_map: FrameworkConfigMap,
     /// The provisioner starts from these once the framework has its ID.
@@ -136,6 +140,7 @@ impl Cluster {
         options: ClusterOptions,
         config_map: FrameworkConfigMap,
         master: MasterClient,
+        missing_acls: MissingAcls,
         journal: &Journal,
         core: &mut Core,
     ) -> Result<Self, Error> {
@@ -157,6 +162,7 @@ impl Cluster {
             recorder,
             issuer: CertificateIssuer::new(client.clone(), options.certificates),
             master,
+            missing_acls,
             is_listing_tasks: false,
             provisioner_input: Some((options.volumes, config_map.load_key(config_map::VOLUMES_KEY).await?)),
             background_tasks: JoinSet::new(),
@@ -228,7 +234,8 @@ impl Cluster {
             Notice::Message(agent, executor, data) => self.issuer.handle_request(core, agent, executor, data),
             Notice::Subscribed(framework) if let Some((options, saved)) = self.provisioner_input.take() => {
                 let (client, master, recorder) = (self.pod_client.clone(), self.master.clone(), self.recorder.clone());
-                let provisioner = Provisioner { client, master, recorder, config_map: self.config_map.clone(), saved };
+                let (config_map, missing_acls) = (self.config_map.clone(), self.missing_acls.clone());
+                let provisioner = Provisioner { client, master, recorder, config_map, missing_acls, saved };
                 self.background_tasks.spawn(provisioner.run(options, framework.to_string()));
             }
             Notice::BindVolumes(volumes) => _ = self.calls.spawn(bind_claims(self.pod_client.clone(), volumes.clone())),
@@ -287,6 +294,21 @@ fn from_first_list<K: Send + 'static>(
     to_event: impl Fn(Watched<K>) -> ClusterEvent + Send + 'static,
 ) -> BoxStream<'static, ClusterEvent> {
     watch.skip_while(|event| std::future::ready(!matches!(event, Watched::Listed(_)))).map(to_event).boxed()
+}
+
+/// Repeats a query until the master answers or refuses it. `what` completes "the master to list".
+async fn retry_master<T, F>(what: &str, query: impl Fn() -> F) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, client::Error>>,
+{
+    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
+    loop {
+        match query().await {
+            Err(error) if !error.is_permanent() => tracing::warn!("waiting for the master to list {what}: {error}"),
+            result => return Ok(result?),
+        }
+        tokio::time::sleep(backoff.next_jittered()).await;
+    }
 }
 
 async fn bind_claims(client: Client, mut bindings: Vec<VolumeBinding>) -> ClusterEvent {

@@ -13,6 +13,7 @@ use kube::{Api, Client, ResourceExt};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Watched, explain, is_conflict_or_not_found, watch};
+use mesolet_proto::acl::Acl;
 use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::v1::master::Call;
 use mesolet_proto::v1::master::call::{self, Type};
@@ -22,9 +23,10 @@ use tracing::{info, warn};
 
 use super::config_map::{FrameworkConfigMap, VOLUMES_KEY};
 use super::object_cache::full_name;
-use crate::Framework;
 use crate::storage::{AgentDisk, FINALIZER, ReservationOwner, SELECTED_NODE, Unpublished, VolumePlanner, VolumeStep};
+use crate::storage::{Reservation, UnconfirmedReservations};
 use crate::storage::{bound_volume, is_mesos_volume};
+use crate::{Framework, MissingAcls, acls};
 
 /// Between rounds. Each one lists the master's agents, so they are frequent only while they make progress.
 const ROUND_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(30));
@@ -56,6 +58,7 @@ pub(super) struct Provisioner {
     pub(super) master: MasterClient,
     pub(super) recorder: Recorder,
     pub(super) config_map: FrameworkConfigMap,
+    pub(super) missing_acls: MissingAcls,
     /// As last stored in the ConfigMap.
     pub(super) saved: Unpublished,
 }
@@ -74,6 +77,7 @@ impl Provisioner {
         let mut volumes = watch(Api::all(self.client.clone()), "");
         let mut classes = watch(Api::all(self.client.clone()), "");
         let mut planner = VolumePlanner::new(ReservationOwner { role, principal, framework }, self.saved.clone());
+        let mut unconfirmed = UnconfirmedReservations::default();
         let (mut listed, mut reported) = ([false; 3], BTreeSet::new());
         let (mut backoff, mut next_round) = (ROUND_BACKOFF, Instant::now());
         // The first round undoes what an earlier scheduler left half done. The role `*` cannot have reserved anything.
@@ -88,7 +92,7 @@ impl Provisioner {
                 Some(event) = volumes.next() => apply_watch(&mut planner.volumes, &mut listed[1], event, ResourceExt::name_any, is_mesos_volume),
                 Some(event) = classes.next() => apply_watch(&mut planner.classes, &mut listed[2], event, ResourceExt::name_any, |_| true),
                 () = sleep_until(next_round), if ready && (needs_round || planner.has_work()) => {
-                    let effects = self.run_round(&mut planner).await;
+                    let effects = self.run_round(&mut planner, &mut unconfirmed).await;
                     if effects.as_ref().is_some_and(|effects| effects.contains(&true)) {
                         backoff.reset();
                     }
@@ -115,11 +119,12 @@ impl Provisioner {
     }
 
     /// Makes one plan and executes it. Returns whether each step took effect, or `None` if it could try none.
-    async fn run_round(&mut self, planner: &mut VolumePlanner) -> Option<Vec<bool>> {
-        let agents = self.master.agents().await.inspect_err(|error| {
-            warn!("cannot provision or delete volumes, since the master does not list its agents: {error}");
-        });
-        let disks = agents.ok()?.agents.into_iter().filter_map(AgentDisk::of).collect();
+    async fn run_round(
+        &mut self,
+        planner: &mut VolumePlanner,
+        unconfirmed: &mut UnconfirmedReservations,
+    ) -> Option<Vec<bool>> {
+        let disks = self.list_disks(planner, unconfirmed).await?;
         let mut abandoned = BTreeSet::new();
         for volume in planner.unclaimed() {
             match self.volume_state(&volume).await {
@@ -129,11 +134,43 @@ impl Provisioner {
                 Err(error) => warn!("cannot tell whether {} has a claim: {}", volume.name_any(), explain(&error)),
             }
         }
-        let steps = stream::iter(planner.plan(disks, &abandoned));
+        let steps = planner.plan(disks.clone(), &abandoned);
         if !self.save(planner).await {
             return None;
         }
-        Some(steps.map(|step| self.execute(step)).buffer_unordered(MAX_CONCURRENT_STEPS).collect().await)
+        let reservations = Vec::from_iter(steps.iter().map(|step| Reservation::of(step, &disks)));
+        let effects: Vec<_> =
+            stream::iter(steps).map(|step| self.execute(step)).buffered(MAX_CONCURRENT_STEPS).collect().await;
+        let accepted =
+            reservations.into_iter().zip(&effects).filter_map(|(reservation, done)| reservation.filter(|_| *done));
+        accepted.for_each(|reservation| unconfirmed.handle_accepted(reservation));
+        Some(effects)
+    }
+
+    /// `None` unless the master shows the role's reservations. Without them every volume would look absent, and be
+    /// reserved again or taken for destroyed.
+    async fn list_disks(
+        &self,
+        planner: &VolumePlanner,
+        unconfirmed: &mut UnconfirmedReservations,
+    ) -> Option<Vec<AgentDisk>> {
+        let answers = tokio::try_join!(self.master.agents(), self.master.roles()).inspect_err(|error| {
+            warn!("cannot provision or delete volumes, since the master does not list its agents and roles: {error}");
+        });
+        let (agents, roles) = answers.ok()?;
+        let disks = Vec::from_iter(agents.agents.into_iter().filter_map(AgentDisk::of));
+        if unconfirmed.any_hidden(&disks) {
+            self.missing_acls.insert(Acl::ViewRoles);
+        } else if roles.iter().any(|role| role.name == planner.owner.role) {
+            return Some(disks);
+        }
+        // Otherwise the master may be a new one, which does not know the role until the framework has subscribed.
+        if self.missing_acls.contains(Acl::ViewRoles) {
+            for (claim, _) in planner.supported_claims() {
+                self.emit_event(claim, true, "ProvisioningFailed", acls::describe(Acl::ViewRoles));
+            }
+        }
+        None
     }
 
     /// Stores the unpublished volumes, and returns whether that succeeded.
@@ -216,7 +253,8 @@ impl Provisioner {
 
     async fn call_master(&self, call: Call) -> Result<bool, StepError> {
         let kind = call.r#type();
-        self.master.call(call).await.map(|_| true).map_err(|error| StepError::Mesos(kind, error))
+        let result = self.master.call(call).await.inspect_err(|error| self.missing_acls.insert_if_forbidden(error));
+        result.map(|_| true).map_err(|error| StepError::Mesos(kind, error))
     }
 
     fn report_failure(&self, claim: &Claim, cause: String) {

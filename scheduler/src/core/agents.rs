@@ -1,7 +1,7 @@
 //! The agent registry: what is known of each agent, and of the framework's executor on it.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use mesolet_contract::{fetch_check_failure, sweep};
 use mesolet_placement::UnschedulableReason::{ExecutorStartingOrEnding, ExecutorUnlisted, NoNodeObject};
 use mesolet_placement::{ATTRIBUTE_PREFIX, Node, REGION, UnschedulableReason, ZONE};
 use mesolet_pod::standard_node_labels;
-use mesolet_proto::resources::Resources;
+use mesolet_proto::resources::{CPUS, Resources, Scalar};
 use mesolet_proto::v1::master::response::get_agents;
 use mesolet_proto::v1::scheduler::call;
 use mesolet_proto::v1::{AgentId, Attribute, DomainInfo, ExecutorId, ExecutorInfo};
@@ -17,7 +17,9 @@ use mesolet_proto::v1::{AgentId, Attribute, DomainInfo, ExecutorId, ExecutorInfo
 use super::offers::AgentOffers;
 use super::outbox::{Notice, Outbox, Timer};
 use super::packed::{Packed, ResourceList};
+use super::readiness::{NotReady, Readiness};
 use super::resources::{AgentCapacity, KubeletPort};
+use crate::policy::Policy;
 
 const SHUTDOWN_REPEAT_INTERVAL: Duration = Duration::from_secs(1);
 const NO_KUBELET_PORT: &str = "offering no port for the kubelet (see --kubelet-port)";
@@ -41,6 +43,7 @@ pub(super) struct Agent {
     /// Present while the master's operator API lists the agent.
     pub(super) listing: Option<AgentListing>,
     pub(super) executor: Option<Box<Executor>>,
+    pub(super) readiness: Readiness,
     /// Why no pod could use the agent's last offer.
     pub(super) blocked: Option<UnschedulableReason>,
     /// Counted since a task last reached `TASK_RUNNING` there.
@@ -67,6 +70,8 @@ pub(super) struct Executor {
     pub(super) is_sweeper: bool,
     /// It may have created containers.
     pub(super) may_have_run_pods: bool,
+    /// Its agent has been drained, and runs no task until this executor has exited.
+    pub(super) draining: bool,
     shutdown_sent: bool,
 }
 
@@ -95,13 +100,24 @@ impl Executor {
     fn new(info: &ExecutorInfo) -> Box<Self> {
         let is_sweeper = info.command.iter().flat_map(|command| &command.arguments).any(|arg| arg == sweep::FLAG);
         let (id, info) = (info.executor_id.clone(), Packed::new(info));
-        Box::new(Self { id, info, is_sweeper, may_have_run_pods: false, shutdown_sent: false })
+        Box::new(Self { id, info, is_sweeper, may_have_run_pods: false, draining: false, shutdown_sent: false })
     }
 }
 
 impl Agent {
     pub(super) fn capacity(&self) -> AgentCapacity<'_> {
         AgentCapacity { total: self.total.as_deref(), has_executor: self.executor.is_some() }
+    }
+
+    /// The most cpus that the executor may hold with its tasks, if the agent may have more.
+    pub(super) fn max_cpus(&self) -> Option<Scalar> {
+        self.readiness.max_cpus().filter(|max| self.total.as_ref().is_none_or(|total| total.scalar(CPUS) > *max))
+    }
+
+    /// `None` for an agent with an executor, since its kubelet says whether the Node is ready.
+    pub(super) fn not_ready(&self, policy: &Policy, master_region: Option<&str>) -> Option<NotReady> {
+        let total = self.total.as_deref().filter(|_| self.pod_executor().is_none())?;
+        self.readiness.not_ready(&self.node, total, policy, master_region)
     }
 
     /// The agent's executor, unless that is a sweeper.
@@ -185,10 +201,10 @@ impl AgentRegistry {
     /// Returns whether the agent's total resources have changed.
     pub(super) fn set_listing(&mut self, id: &AgentId, listed: &get_agents::Agent) -> bool {
         let Some(agent) = self.agents.get_mut(id) else { return false };
-        let address = listed.pid.as_deref().and_then(|pid| pid.rsplit_once('@')?.1.parse::<SocketAddr>().ok());
+        agent.readiness.handle_listed(listed.last_registered_at());
         agent.listing = Some(AgentListing {
             hostname: listed.agent_info.hostname.clone(),
-            ip: address.map(|address| address.ip()),
+            ip: listed.address().map(|address| address.ip()),
             port: u16::try_from(listed.agent_info.port()).unwrap_or_default(),
             active: listed.active,
             executors_known: agent.listing.as_ref().is_some_and(|listing| listing.executors_known),
@@ -207,9 +223,24 @@ impl AgentRegistry {
         self.totals.retain(|_, total| Arc::strong_count(total) > 1);
     }
 
-    /// `listed` has the framework's executors on the agent. `busy` says that a task is there, or on its way. Returns
-    /// `None` if the known executor stays, and otherwise whether a newly found one unblocks the agent.
-    pub(super) fn replace_executor(&mut self, id: &AgentId, listed: &[&ExecutorInfo], busy: bool) -> Option<bool> {
+    pub(super) fn readiness_mut(&mut self, id: &AgentId) -> Option<&mut Readiness> {
+        Some(&mut self.agents.get_mut(id)?.readiness)
+    }
+
+    pub(super) fn mark_draining(&mut self, id: &AgentId) {
+        if let Some(executor) = self.agents.get_mut(id).and_then(|agent| agent.executor.as_mut()) {
+            executor.draining = true;
+        }
+    }
+
+    /// `listed` has the framework's executors on the agent. `may_be_incomplete` keeps a known one that it lacks.
+    /// Returns `None` if the known executor stays, and otherwise whether a newly found one unblocks the agent.
+    pub(super) fn replace_executor(
+        &mut self,
+        id: &AgentId,
+        listed: &[&ExecutorInfo],
+        may_be_incomplete: bool,
+    ) -> Option<bool> {
         let agent = self.agents.get_mut(id)?;
         if let Some(listing) = &mut agent.listing {
             listing.executors_known = true;
@@ -218,8 +249,7 @@ impl AgentRegistry {
             if let Some(info) = listed.iter().find(|info| info.executor_id == known.id) {
                 known.info = Packed::new(info);
                 return None;
-            } else if listed.is_empty() && busy {
-                // The list may be older than the launch.
+            } else if listed.is_empty() && may_be_incomplete {
                 return None;
             }
         }
@@ -233,7 +263,7 @@ impl AgentRegistry {
     pub(super) fn handle_offers(&mut self, id: &AgentId, offers: &AgentOffers, busy: bool, kubelet_port: KubeletPort) {
         let Some(agent) = self.agents.get_mut(id) else { return };
         agent.blocked = match agent.executor.as_ref().filter(|executor| offers.executors().contains(&executor.id)) {
-            Some(executor) => executor.is_sweeper.then_some(ExecutorStartingOrEnding),
+            Some(executor) => (executor.is_sweeper || executor.draining).then_some(ExecutorStartingOrEnding),
             None if !offers.executors().is_empty() => Some(ExecutorUnlisted),
             None if busy => Some(ExecutorStartingOrEnding),
             // An agent gets a new executor only when Mesos and the core agree that it has none.
@@ -242,7 +272,9 @@ impl AgentRegistry {
                 None
             }
         };
-        if kubelet_port != KubeletPort::NoApiServer && agent.node_object.is_none() {
+        if let Some(problem) = agent.readiness.flag_problem().filter(|_| agent.executor.is_none()) {
+            agent.blocked = Some(UnschedulableReason::NodeNotReady(problem));
+        } else if kubelet_port != KubeletPort::NoApiServer && agent.node_object.is_none() {
             agent.blocked = Some(NoNodeObject);
         } else if agent.executor.is_none() && !kubelet_port.is_available_in(&offers.free) {
             agent.blocked.get_or_insert(UnschedulableReason::Other(NO_KUBELET_PORT));

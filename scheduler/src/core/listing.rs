@@ -20,6 +20,8 @@ pub(crate) struct AgentList {
     pub(crate) recovering: Vec<AgentId>,
     /// The executors of every framework.
     pub(crate) executors: Vec<get_executors::Executor>,
+    /// The master's ACLs are known to leave this framework's executors out.
+    pub(crate) executors_hidden: bool,
 }
 
 pub(super) struct ListingSchedule {

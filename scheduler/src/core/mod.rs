@@ -10,11 +10,12 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `handlers` | `Core`'s handlers for pods, tasks, agents, sweeps and offers. Its `offers` is the scheduling cycle. |
+//! | `handlers` | `Core`'s handlers for pods, tasks, agents, drains, sweeps and offers. Its `offers` is the scheduling cycle. |
 //! | `view` | `Core`'s state, for others to read. |
 //! | `queue` | The pods that should run, and the order of those that wait. |
 //! | `tasks`, `reconciler` | The task table, and its reconciliation. |
 //! | `agents`, `listing` | The agent registry, and when to refresh it from the master. |
+//! | `readiness` | Whether an agent can run pods at all. |
 //! | `offers` | The offer pool, which sends `ACCEPT` and `DECLINE`, and when to `REVIVE` and `SUPPRESS`. |
 //! | `planner` | Decides placements and preemptions with `mesolet_placement`, and changes nothing. |
 //! | `resources` | What a pod takes from an offer. |
@@ -39,6 +40,7 @@ mod outbox;
 mod packed;
 mod planner;
 mod queue;
+mod readiness;
 mod reconciler;
 mod resources;
 mod rollout;
@@ -71,8 +73,10 @@ use self::offers::OfferPool;
 pub(crate) use self::outbox::{Action, Launch, LaunchDetails, Notice, RolloutState, Termination};
 use self::outbox::{Outbox, Timer};
 use self::queue::PodQueue;
+pub(crate) use self::readiness::{NotReady, NotReadyReason};
 use self::reconciler::{RECONCILE_INTERVAL, Reconciler, TASK_LIST_TIMEOUT};
 use self::resources::KubeletPort;
+pub(crate) use self::resources::usable_roles;
 use self::rollout::RolloutController;
 use self::sweeps::Sweeps;
 use self::tasks::TaskTable;
@@ -96,6 +100,7 @@ pub(crate) struct Core {
     launch_config: LaunchConfig,
     phase: CorePhase,
     framework: Option<FrameworkId>,
+    master_region: Option<String>,
     kubelet_port: KubeletPort,
     random_state: u64,
     pods: PodQueue,
@@ -128,6 +133,7 @@ impl Core {
         Self {
             phase: CorePhase::Running,
             framework,
+            master_region: None,
             kubelet_port: KubeletPort::NoApiServer,
             random_state: seed,
             pods: PodQueue::default(),
@@ -193,7 +199,10 @@ impl Core {
     pub(crate) fn handle_event(&mut self, now: Instant, event: Event) {
         use event::Type;
         match (event.r#type(), event) {
-            (Type::Subscribed, Event { subscribed: Some(it), .. }) => self.handle_subscribed(now, it.framework_id),
+            (Type::Subscribed, Event { subscribed: Some(it), .. }) => {
+                self.master_region = it.master_info.and_then(|master| Some(master.domain?.fault_domain?.region.name));
+                self.handle_subscribed(now, it.framework_id);
+            }
             (Type::Offers, Event { offers: Some(it), .. }) => {
                 it.offers.into_iter().for_each(|offer| self.handle_offer(now, offer));
             }
@@ -278,6 +287,7 @@ impl Core {
             Timer::Unreachable(id) => self.handle_unreachable_timeout(now, &id),
             Timer::QueryExecutor(agent) => self.rollout.query(now, &agent, &self.launch_config, out),
             Timer::Sweep(agent) => self.handle_sweep_timer(now, &agent),
+            Timer::DrainedExecutor(agent) => self.handle_drained_executor_timer(now, &agent),
             Timer::Nomination(agent) => self.handle_nomination_timer(now, &agent),
             Timer::Gang(group) => self.handle_gang_timer(now, &group),
             Timer::AssumedPod(uid) => self.handle_assumed_pod_timeout(now, &uid),

@@ -43,6 +43,7 @@ pub(super) enum Timer {
     Unreachable(TaskId),
     QueryExecutor(AgentId),
     Sweep(AgentId),
+    DrainedExecutor(AgentId),
     Nomination(AgentId),
     Gang(NamespacedName),
     AssumedPod(PodUid),
@@ -59,6 +60,8 @@ pub(super) struct Outbox {
     unpolled_ends: BTreeSet<PodUid>,
     /// For each pod the task that has ended, with the acknowledgement of its latest status.
     withheld_acks: BTreeMap<PodUid, (TaskId, Option<call::Acknowledge>)>,
+    /// For each drained agent, the acknowledgements that wait for its executor to exit.
+    held_acks: BTreeMap<AgentId, Vec<call::Acknowledge>>,
 }
 
 impl Outbox {
@@ -86,14 +89,29 @@ impl Outbox {
     pub(super) fn acknowledge(&mut self, id: Option<&TaskId>, ack: call::Acknowledge) {
         match id.and_then(|id| self.withheld_acks.get_mut(id.uid())) {
             Some((task, kept)) if Some(&*task) == id => *kept = Some(ack),
-            _ => self.call(ack),
+            _ => self.send_ack(ack),
         }
     }
 
     pub(super) fn release_ack(&mut self, uid: &PodUid) {
         if let Some((_, Some(ack))) = self.withheld_acks.remove(uid) {
-            self.call(ack);
+            self.send_ack(ack);
         }
+    }
+
+    fn send_ack(&mut self, ack: call::Acknowledge) {
+        match self.held_acks.get_mut(&ack.agent_id) {
+            Some(held) => held.push(ack),
+            None => self.call(ack),
+        }
+    }
+
+    pub(super) fn hold_acks_of_agent(&mut self, agent: &AgentId) {
+        self.held_acks.entry(agent.clone()).or_default();
+    }
+
+    pub(super) fn release_acks_of_agent(&mut self, agent: &AgentId) {
+        self.held_acks.remove(agent).into_iter().flatten().for_each(|ack| self.call(ack));
     }
 
     pub(super) fn notify(&mut self, notice: Notice) {

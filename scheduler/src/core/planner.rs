@@ -24,6 +24,8 @@ use super::tasks::{Task, TaskTable, is_out_of_contact};
 use crate::policy::Policy;
 
 const NOMINATED: UnschedulableReason = UnschedulableReason::Other("being cleared for a pod of higher priority");
+const KILLS_FOR_FULL_VOLUMES: UnschedulableReason =
+    UnschedulableReason::Other("run with --xfs_kill_containers, under which a full volume would end every pod");
 
 type Reasons<'a> = &'a mut dyn Iterator<Item = UnschedulableReason>;
 
@@ -37,6 +39,7 @@ pub(super) struct OfferPlanner<'a> {
 pub(super) struct PlannerInput<'a> {
     pub(super) policy: &'a Policy,
     pub(super) kubelet_port: KubeletPort,
+    pub(super) master_region: Option<&'a str>,
     pub(super) all_agents_known: bool,
     pub(super) pods: &'a PodQueue,
     pub(super) tasks: &'a TaskTable,
@@ -128,11 +131,14 @@ impl<'a> OfferPlanner<'a> {
                 .agents
                 .get(id)
                 .filter(|it| it.blocked.is_none() && !state.is_nominated_for_higher_priority(id, pod))?;
+            if !disks.is_empty() && agent.readiness.kills_for_full_volumes() {
+                return None;
+            }
             let (capacity, free) = (capacity(id, agent), free(id).unwrap_or(&offers.free));
             let utilization = request.utilization(capacity, free)?;
             // Allocating is costly, so if the scalars alone decide, it is done only for the best agent. An agent whose
             // offer has no port for a new executor is blocked already.
-            if request.has_ports() || !disks.is_empty() || partial.assumed.any_on(id) {
+            if request.needs_more_than_scalars() || !disks.is_empty() || partial.assumed.any_on(id) {
                 allocate(id, capacity, free)?;
             }
             Some(Fit { utilization, failed_launches: agent.failed_launches })
@@ -159,11 +165,23 @@ impl<'a> OfferPlanner<'a> {
         let filters = placer.filters(&pod.info);
         // Report a permanent reason (selector, agent too small) before a temporary one (other pods, the last offer).
         let check = |id: &AgentId, agent: &Agent| {
-            let filtered = filters.check(id);
+            let not_ready = agent.not_ready(state.policy, state.master_region);
+            // A Node that is not ready has a taint, which says less than the cause.
+            let filtered = match filters.check(id) {
+                Err(UnschedulableReason::Taint(_)) if not_ready.is_some() => Ok(()),
+                filtered => filtered.map(drop),
+            };
             if filtered.as_ref().err().is_none_or(UnschedulableReason::depends_on_other_pods) {
                 request.check_total(agent.capacity(), state.policy)?;
             }
             filtered?;
+            if let Some(not_ready) = not_ready {
+                return Err(UnschedulableReason::NodeNotReady(not_ready.message));
+            }
+            disks.check_role(agent.capacity(), state.policy)?;
+            if !disks.is_empty() && agent.readiness.kills_for_full_volumes() {
+                return Err(KILLS_FOR_FULL_VOLUMES);
+            }
             if let Some(reason) = &agent.blocked {
                 return Err(reason.clone());
             }

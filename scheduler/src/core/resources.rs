@@ -23,6 +23,8 @@ pub(super) struct ResourceRequest {
     /// How many ports the pod takes from the offer without naming their numbers.
     dynamic_ports: usize,
     scalars: Vec<ScalarRequest>,
+    /// The disk of a pod whose task may take none. Its agent must still have that much.
+    untaken_disk: Option<ScalarRequest>,
     /// The roles whose reservations the pod may use, with `*` for unreserved resources.
     roles: Vec<String>,
     /// The pod's annotation leaves out some of the framework's roles.
@@ -111,9 +113,15 @@ fn amount(scalar: Scalar) -> ResourceAmount {
 }
 
 /// A role is also offered what is reserved for its ancestors.
-fn usable_roles(role: &str) -> Vec<String> {
+pub(crate) fn usable_roles(role: &str) -> Vec<String> {
     let ancestors = role.match_indices('/').map(|(slash, _)| &role[..slash]);
     ancestors.chain((role != UNRESERVED).then_some(role)).chain([UNRESERVED]).map(str::to_owned).collect()
+}
+
+/// How much of a scalar resource the role may use.
+pub(super) fn usable_amount(total: &Resources, name: &str, role: &str) -> Scalar {
+    let roles = usable_roles(role);
+    total.takeable(name, |resource| is_usable(&roles, resource))
 }
 
 fn is_usable(roles: &[String], resource: &Resource) -> bool {
@@ -137,23 +145,33 @@ impl ResourceRequest {
             scalar(CPUS, Scalar::from_milli(cpus.0), Scalar::from_milli(policy.executor_cpus.0)),
             scalar(MEM, Scalar::from_whole(mem.0), Scalar::from_whole(policy.executor_mem.0)),
         ];
-        let disk = pod_request(pod, EPHEMERAL_STORAGE).bytes().round_up().0;
+        let for_pod = |name: &str, units| scalar(name, Scalar::from_whole(units), Scalar::ZERO);
         let extended = extended_requests(pod).into_iter().map(|(name, quantity)| (name, quantity.whole()));
-        let others = extended.chain([(DISK, disk)]).filter(|(_, units)| *units > 0);
-        scalars.extend(others.map(|(name, units)| scalar(name, Scalar::from_whole(units), Scalar::ZERO)));
+        scalars.extend(extended.filter(|(_, units)| *units > 0).map(|(name, units)| for_pod(name, units)));
+        let mut untaken_disk = None;
+        match (pod_request(pod, EPHEMERAL_STORAGE).bytes().round_up().0, policy.min_task_disk) {
+            (0, _) => {}
+            (disk, Some(least)) => scalars.push(for_pod(DISK, disk.max(least.0))),
+            (disk, None) => untaken_disk = Some(for_pod(DISK, disk)),
+        }
         let (dynamic_ports, limited_by_annotation) = (OfferedPorts::wanted(pod)?.len(), roles.len() < role_count);
-        Ok(Self { host_ports: host_ports(pod), dynamic_ports, scalars, roles, limited_by_annotation })
+        Ok(Self { host_ports: host_ports(pod), dynamic_ports, scalars, untaken_disk, roles, limited_by_annotation })
     }
 
-    pub(super) fn has_ports(&self) -> bool {
-        !self.host_ports.is_empty() || self.dynamic_ports > 0
+    pub(super) fn cpus(&self) -> Scalar {
+        self.scalars.iter().filter(|it| it.name == CPUS).map(|it| it.pod).sum()
+    }
+
+    /// Whether [`Self::allocate`] can fail although [`Self::utilization`] succeeds.
+    pub(super) fn needs_more_than_scalars(&self) -> bool {
+        !self.host_ports.is_empty() || self.dynamic_ports > 0 || self.untaken_disk.is_some()
     }
 
     /// Whether the agent would have the resources if it were idle.
     pub(super) fn check_total(&self, agent: AgentCapacity, policy: &Policy) -> Result<(), UnschedulableReason> {
         let Some(total) = agent.total else { return Ok(()) };
         let framework_roles = usable_roles(&policy.role);
-        for ScalarRequest { name, pod, executor } in &self.scalars {
+        for ScalarRequest { name, pod, executor } in self.scalars.iter().chain(&self.untaken_disk) {
             let [for_pod, for_framework] =
                 [&self.roles, &framework_roles].map(|roles| total.takeable(name, |it| is_usable(roles, it)));
             let too_small = |has, executor| UnschedulableReason::TooSmall {
@@ -212,6 +230,9 @@ impl ResourceRequest {
         policy: &Policy,
     ) -> Result<OfferAllocation, UnschedulableReason> {
         let mut usable = free.filter(|it| is_usable(&self.roles, it));
+        if let Some(disk) = self.untaken_disk.as_ref().filter(|disk| usable.takeable(DISK, |_| true) < disk.pod) {
+            return Err(insufficient(DISK, disk.pod, usable.scalar(DISK)));
+        }
         let offered = usable.ranges(PORTS);
         let (managed, others): (Vec<&HostPort>, Vec<_>) =
             self.host_ports.iter().partition(|wanted| offered.contains(wanted.port.into()));
@@ -280,6 +301,19 @@ impl DiskRequest {
 
     pub(super) fn is_empty(&self) -> bool {
         self.existing.is_empty() && self.new.is_empty()
+    }
+
+    /// Whether the framework's role may use the existing volumes that are on the agent.
+    pub(super) fn check_role(&self, agent: AgentCapacity, policy: &Policy) -> Result<(), UnschedulableReason> {
+        for (claim, id) in &self.existing {
+            let volume = agent.total.and_then(|total| total.iter().find(|it| it.persistence_id() == Some(id)));
+            if let Some(role) = volume.and_then(Resource::reserved_role).map(str::to_owned)
+                && !usable_roles(&policy.role).contains(&role)
+            {
+                return Err(UnschedulableReason::VolumeOfOtherRole { claim: claim.clone(), role });
+            }
+        }
+        Ok(())
     }
 
     /// Adds the existing volumes to the task, so that Mesos gives them to no other, and checks that the new ones fit.
@@ -401,6 +435,20 @@ mod tests {
     #[test]
     fn a_roles_annotation_with_no_usable_role_is_refused() {
         assert!(request("1", Some("db"), json!([])).err().unwrap().to_string().contains("role \"web\""));
+    }
+
+    #[test]
+    fn a_task_takes_no_disk_or_enough_for_the_sandbox() {
+        let agent = "cpus:2;mem:999;disk:1000";
+        let taken = |request: &str, min_task_disk| {
+            let container = json!({"name": "c", "resources": {"requests": {"ephemeral-storage": request}}});
+            let pod = serde_json::from_value(json!({"spec": {"containers": [container]}})).unwrap();
+            let request = ResourceRequest::new(&pod, &Policy { min_task_disk, ..Policy::example() }).unwrap();
+            allocate(&request, agent, agent, &[]).ok().map(|it| it.task.scalar(DISK).whole())
+        };
+        let least = Some(mesolet_pod::Mebibytes(400));
+        assert_eq!(["0", "50Mi", "500Mi", "2Gi"].map(|it| taken(it, least)), [Some(0), Some(400), Some(500), None]);
+        assert_eq!(["50Mi", "2Gi"].map(|it| taken(it, None)), [Some(0), None]);
     }
 
     #[test]

@@ -2,7 +2,8 @@
 //!
 //! Usually the executor's warden, a process that outlives it, removes them. If that died too, as in a reboot, the node
 //! is *dirty* until the next executor starts there and removes them. If no pod is launched there, the scheduler
-//! launches a task with no pod, only to start an executor: the *sweeper*.
+//! launches a task with no pod, only to start an executor: the *sweeper*. The same task shows when an agent
+//! whose executors kept failing works again.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -101,7 +102,14 @@ impl Sweeps {
     /// swept when it appears.
     pub(super) fn schedule(&mut self, now: Instant, agent: &AgentId, node: Option<&str>, out: &mut Outbox) {
         self.mark_dirty(agent, node.unwrap_or_default());
-        if node.is_some() && !self.is_scheduled(agent) {
+        if node.is_some() {
+            self.schedule_attempts(now, agent, out);
+        }
+    }
+
+    /// Starts sweepers on the agent, dirty or not, until one succeeds or the attempts run out.
+    pub(super) fn schedule_attempts(&mut self, now: Instant, agent: &AgentId, out: &mut Outbox) {
+        if !self.is_scheduled(agent) {
             let mut backoff = BACKOFF;
             out.timers.set(Timer::Sweep(agent.clone()), now + backoff.next_delay());
             self.by_agent.insert(agent.clone(), Sweep { backoff, attempts: 0, task: None });
@@ -171,6 +179,8 @@ impl Sweeps {
                 "it is left to the next executor there"
             }
         };
-        out.notify(Notice::SweepEnded(node.to_owned(), Some(format!("{cause}; {next_step}"))));
+        if self.is_dirty(agent, node) {
+            out.notify(Notice::SweepEnded(node.to_owned(), Some(format!("{cause}; {next_step}"))));
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use mesolet_contract::{ExecutorResponse, Request, SecretPolicy, StatusUpdate, TaskId};
 use mesolet_daemon::Backoff;
 use mesolet_pod::PodUid;
+use mesolet_proto::resources::Scalar;
 use mesolet_proto::v1::scheduler::call;
 use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, KillPolicy, OfferId, TaskState, TaskStatus};
@@ -30,6 +31,8 @@ pub(super) struct TaskTable {
 pub(super) struct Task {
     pub(super) launch: Launch,
     pub(super) state: TaskState,
+    /// Zero for an earlier scheduler's task whose pod is unknown.
+    pub(super) cpus: Scalar,
     pub(super) executor_status: Option<StatusUpdate>,
     /// The pod is the API server's, and may be bound to this task once it has started.
     pub(super) from_api: bool,
@@ -67,6 +70,7 @@ impl Task {
         Self {
             state: if launch.started { TaskState::TaskStarting } else { TaskState::TaskStaging },
             launch,
+            cpus: Scalar::ZERO,
             executor_status: None,
             from_api,
             offers: Vec::new(),
@@ -148,6 +152,12 @@ impl TaskTable {
     pub(super) fn insert_without_pod(&mut self, task: Task) {
         self.by_agent.entry(task.launch.agent.clone()).or_default().insert(task.launch.task.clone());
         self.tasks.insert(task.launch.task.clone(), task);
+    }
+
+    pub(super) fn set_cpus(&mut self, uid: &PodUid, cpus: Scalar) {
+        if let Some(task) = self.by_pod.get(uid).and_then(|id| self.tasks.get_mut(id)) {
+            task.cpus = task.cpus.max(cpus);
+        }
     }
 
     /// Makes an orphan of the pod's task, if it has one, and kills it.
@@ -247,7 +257,7 @@ impl TaskTable {
         }
     }
 
-    /// `TASK_KILLING` does not say which grace period it answers, so the kill is repeated until the task ends.
+    /// No status says which grace period the executor has got, so the kill is repeated until the task ends.
     pub(super) fn send_kill(&mut self, now: Instant, id: &TaskId, out: &mut Outbox) {
         let Some(Task { kill: Some((grace, backoff)), launch, .. }) = self.tasks.get_mut(id) else { return };
         let kill_policy = grace.map(|grace| KillPolicy { grace_period: Some(grace.into()) });

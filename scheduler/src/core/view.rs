@@ -14,7 +14,7 @@ use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId, TaskState};
 use serde::{Serialize, Serializer};
 
 use super::resources::KUBELET_PORT_FLAG;
-use super::{Core, RolloutState};
+use super::{Core, NotReady, RolloutState};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct View {
@@ -127,6 +127,7 @@ pub(crate) struct AgentDescription {
     pub(crate) active: bool,
     /// It is known to run no executor.
     pub(crate) idle: bool,
+    pub(crate) not_ready: Option<NotReady>,
 }
 
 /// An executor as Mesos describes it, against which the executor's own claims are checked.
@@ -197,14 +198,19 @@ impl Core {
         let (listing, total) = (agent.listing.as_ref()?, agent.total.as_ref()?);
         let (cpus, mem) = (total.scalar(CPUS).milli(), total.scalar(MEM).whole());
         let (executor_cpus, executor_mem) = (self.policy.executor_cpus.0, self.policy.executor_mem.0);
+        let usable_cpus = agent.max_cpus().map_or(cpus, |max| max.milli());
         Some(AgentDescription {
             node: agent.node.clone(),
             ip: listing.ip,
             capacity: (Millicpus(cpus), Mebibytes(mem)),
-            allocatable: (Millicpus(cpus.saturating_sub(executor_cpus)), Mebibytes(mem.saturating_sub(executor_mem))),
+            allocatable: (
+                Millicpus(usable_cpus.saturating_sub(executor_cpus)),
+                Mebibytes(mem.saturating_sub(executor_mem)),
+            ),
             disk: Mebibytes(total.scalar(DISK).whole()),
             active: listing.active,
             idle: listing.executors_known && agent.executor.is_none() && !self.has_tasks_on(id),
+            not_ready: agent.not_ready(&self.policy, self.master_region.as_deref()),
         })
     }
 

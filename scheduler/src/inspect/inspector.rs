@@ -14,6 +14,7 @@ use super::activity::Activity;
 use super::history::{History, TimelineEntry};
 use super::metrics::Metrics;
 use super::snapshot::{ClusterSnapshot, LoopState, PodSnapshot};
+use crate::MissingAcls;
 use crate::cluster::Cluster;
 use crate::core::{Core, Notice, PodState};
 use crate::driver::DriverError;
@@ -32,7 +33,7 @@ pub struct Inspector {
     metrics: Arc<Metrics>,
 }
 
-/// What stays the same for as long as a scheduler leads.
+/// What a scheduler has for as long as it leads.
 pub struct LeaderInfo {
     pub since: Timestamp,
     pub framework_name: String,
@@ -40,6 +41,7 @@ pub struct LeaderInfo {
     /// The value of `--master`, with no password.
     pub masters: String,
     pub master_client: MasterClient,
+    pub missing_acls: MissingAcls,
     pub mesos_uses_tls: bool,
     pub default_requests: DefaultRequests,
     pub has_api_server: bool,

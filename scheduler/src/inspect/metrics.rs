@@ -94,7 +94,7 @@ impl Metrics {
         let kind = match error {
             DriverError::Disconnected(_) => "disconnected",
             DriverError::Rejected { .. } => "rejected",
-            DriverError::ListAgents(_) => "operator_api",
+            DriverError::ListAgents(_) | DriverError::WatchAgents(_) => "operator_api",
             DriverError::Fatal(_) => return,
         };
         self.errors.get_or_create(&[("kind", kind)]).inc();

@@ -36,6 +36,9 @@ pub(crate) struct Journal {
     /// Earlier frameworks, whose Nodes this one takes over.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) removed_frameworks: Vec<String>,
+    /// With an API server, the last scheduler's role, for which volumes may be reserved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) role: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,6 +20,7 @@ pub(crate) struct AgentDisk {
     pub(super) agent: AgentId,
     /// Volumes outlive an agent's ID, so they are found by the Node's name.
     pub(super) node: String,
+    pub(super) registered_at: i64,
     pub(super) total: Resources,
     /// The part of `total` that no task uses.
     pub(super) free: Resources,
@@ -28,11 +29,18 @@ pub(crate) struct AgentDisk {
 impl AgentDisk {
     /// `None` for an agent that is disconnected, and so accepts no operation.
     pub(crate) fn of(agent: get_agents::Agent) -> Option<Self> {
+        let registered_at = agent.last_registered_at();
         let info = Some(agent.agent_info).filter(|_| agent.active)?;
         let disk = |all: Vec<Resource>| Resources::from(all).unallocated().filter(|resource| resource.name == DISK);
         let total = disk(agent.total_resources);
         let node = mesolet_contract::node_name(&info.hostname, info.port().try_into().ok()?);
-        Some(Self { agent: info.id?, node, free: total.clone() - disk(agent.allocated_resources), total })
+        Some(Self {
+            agent: info.id?,
+            node,
+            registered_at,
+            free: total.clone() - disk(agent.allocated_resources),
+            total,
+        })
     }
 
     pub(super) fn volume(&self, name: &str) -> Option<&Resource> {

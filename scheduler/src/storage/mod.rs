@@ -11,6 +11,7 @@ mod disk;
 mod objects;
 #[cfg(test)]
 mod tests;
+mod unconfirmed;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,6 +27,7 @@ pub(crate) use self::disk::{AgentDisk, ReservationOwner, is_reserved_for_volume,
 pub(crate) use self::objects::{FINALIZER, SELECTED_NODE, bound_volume, claim_size, class_name, is_mesos_volume};
 use self::objects::{NODE, ReclaimAction, is_retained, persistent_volume};
 use self::objects::{reclaim_action, unsupported_reason, volume_name};
+pub(crate) use self::unconfirmed::{Reservation, UnconfirmedReservations};
 
 /// The PersistentVolumes, by name, that do not exist in the API server yet for volumes requested from Mesos. Each is
 /// stored in the ConfigMap before the request, so that a crash leaks no volume.
@@ -85,7 +87,8 @@ impl VolumePlanner {
             || self.volumes.values().any(|volume| reclaim_action(volume) != ReclaimAction::Keep)
     }
 
-    fn supported_claims(&self) -> impl Iterator<Item = (&Claim, &StorageClass)> {
+    /// The waiting claims that a Mesos volume can satisfy.
+    pub(crate) fn supported_claims(&self) -> impl Iterator<Item = (&Claim, &StorageClass)> {
         self.waiting_claims().filter(|(claim, class)| unsupported_reason(claim, class, &self.owner.role).is_none())
     }
 

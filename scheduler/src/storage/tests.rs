@@ -46,7 +46,8 @@ impl Fixture {
     /// Executes one plan, as Mesos and the API server would, and names its steps.
     fn step(&mut self) -> Vec<&'static str> {
         let free = self.total.filter(|resource| !self.in_use || resource.persistence_id().is_none());
-        let disk = AgentDisk { agent: "a".into(), node: "node1".into(), total: self.total.clone(), free };
+        let disk =
+            AgentDisk { agent: "a".into(), node: "node1".into(), registered_at: 0, total: self.total.clone(), free };
         let abandoned = self.planner.unclaimed().iter().map(ResourceExt::name_any).collect();
         let steps = self.planner.plan(Vec::from_iter(self.connected.then_some(disk)), &abandoned);
         let mut convert = |name, from: Resource, to: Resource| {

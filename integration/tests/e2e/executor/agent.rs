@@ -33,10 +33,15 @@ impl ScriptedAgent {
         Self { listener, subscription: None }
     }
 
+    /// The next call of the executor API. Those of the operator API, which ask about a drain, get no answer.
     fn receive(&self) -> (Call, UnixStream) {
         let stream = wait_for("a call from the executor", || self.listener.accept().map(|(stream, _)| stream).ok());
         let mut reader = BufReader::new(&stream);
         let head: Vec<_> = (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+        if !head.first().is_some_and(|line| line.contains("/api/v1/executor")) {
+            drop(stream);
+            return self.receive();
+        }
         assert!(head.contains(&"authorization: Bearer t0ken".to_owned()), "{head:?}");
         let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap();
         let mut body = vec![0; length];

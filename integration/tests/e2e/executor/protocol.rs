@@ -4,7 +4,7 @@ use std::fs;
 
 use mesolet_contract::{SecretPolicy, task_info};
 use mesolet_integration::{Machine, Runtime, wait_for};
-use mesolet_proto::v1::TaskState::{TaskKilled, TaskKilling, TaskRunning, TaskStarting};
+use mesolet_proto::v1::TaskState::{TaskKilled, TaskRunning, TaskStarting};
 use mesolet_proto::v1::{ExecutorInfo, TaskInfo};
 use serde_json::json;
 
@@ -70,7 +70,8 @@ fn the_executor_follows_the_executor_api() {
     machine.step("the shutdown descriptor closes before the pods stop");
     assert_eq!(holders(), [executor.pid()]);
     agent.send(json!({"type": "SHUTDOWN"}));
-    assert_eq!(agent.acknowledged_update().state(), TaskKilling);
+    let stopping = agent.acknowledged_update();
+    assert_eq!((stopping.state(), stopping.healthy), (TaskRunning, Some(false)));
     wait_for("the descriptor to close", || holders().is_empty());
     assert_eq!(running(&machine, "slow"), containers);
 

@@ -1,4 +1,4 @@
-//! Keeps a Node for every agent that `--agent-selector` admits, and keeps it Ready while it has no executor. No I/O.
+//! Keeps a Node for every agent that `--agent-selector` admits, and its status while it has no executor. No I/O.
 //!
 //! `object` reads and builds Node objects, and `saved` keeps their settings in case they are deleted.
 
@@ -327,7 +327,7 @@ impl NodeController {
         } else if !info.idle || !info.active {
             return None;
         }
-        // With no executor there is no kubelet, so the scheduler keeps the Node Ready.
+        // With no executor there is no kubelet, so the scheduler says whether the Node is ready.
         if tracked.lease_renewed.is_none_or(|last| now >= last + RENEWAL_PERIOD) {
             return Some(NodeWrite::RenewLease(node.uid.clone()?));
         }

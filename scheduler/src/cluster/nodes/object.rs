@@ -11,7 +11,7 @@ use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
 use super::saved::NodeSettings;
-use crate::core::AgentDescription;
+use crate::core::{AgentDescription, NotReady, NotReadyReason};
 
 /// Marks the Nodes that this framework made.
 pub const FRAMEWORK_ID: &str = "k8s.mesosphere.io/framework-id";
@@ -25,6 +25,7 @@ const NO_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-b
 /// The value of that label when the scheduler sets it, as opposed to an operator.
 const IDLE_LABEL_VALUE: &str = "mesolet-idle";
 const IDLE_REASON: &str = "NoExecutor";
+const IDLE_MESSAGE: &str = "the Mesos agent is registered; an executor starts with its first pod";
 const PRESSURE_CONDITIONS: [&str; 3] = ["MemoryPressure", "DiskPressure", "PIDPressure"];
 
 /// The part of a Node that the scheduler keeps in memory.
@@ -37,11 +38,31 @@ pub(crate) struct ObservedNode {
     /// The API server puts the taint on every new Node, and the node lifecycle controller removes it.
     pub(crate) has_not_ready_taint: bool,
     pub(crate) settings: NodeSettings,
-    /// The Node's status is the one that the scheduler writes for an agent with no executor.
-    has_idle_status: bool,
+    ready_condition: ReadyCondition,
     agent: Option<AgentId>,
     pub(crate) framework: Option<String>,
     pub(crate) config_map: Option<String>,
+}
+
+/// The Node's `Ready` condition, as far as the scheduler needs to compare it with what it would write.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum ReadyCondition {
+    /// As the scheduler writes it for a usable agent with no executor.
+    Idle,
+    /// `False`, with this message.
+    NotReady(String),
+    Other,
+}
+
+impl ReadyCondition {
+    fn of(node: &Node) -> Self {
+        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        match conditions.find(|it| it.type_ == "Ready") {
+            Some(it) if it.reason.as_deref() == Some(IDLE_REASON) => Self::Idle,
+            Some(it) if it.status == "False" => Self::NotReady(it.message.clone().unwrap_or_default()),
+            _ => Self::Other,
+        }
+    }
 }
 
 /// Identifies the Nodes that belong to this scheduler.
@@ -58,14 +79,13 @@ impl ObservedNode {
     pub(crate) fn of(node: &Node) -> Box<Self> {
         let annotation = |key| node.metadata.annotations.as_ref()?.get(key);
         let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
-        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
         Box::new(Self {
             node: Arc::new(mesolet_placement::Node::from_api(node)),
             uid: node.metadata.uid.clone(),
             version: node.metadata.resource_version.clone(),
             deleting: node.metadata.deletion_timestamp.is_some(),
             has_not_ready_taint: taints.any(|taint| taint.key == "node.kubernetes.io/not-ready"),
-            has_idle_status: conditions.any(|it| it.type_ == "Ready" && it.reason.as_deref() == Some(IDLE_REASON)),
+            ready_condition: ReadyCondition::of(node),
             settings: settings(node),
             agent: annotation(AGENT_ID).map(AgentId::new),
             config_map: annotation(CONFIG_MAP).cloned(),
@@ -96,7 +116,9 @@ impl ObservedNode {
 
     /// A strategic merge patch, unless the Node already has an idle agent's status. The writer adds the timestamps.
     pub(super) fn idle_status_patch(&self, info: &AgentDescription, max_pods: u64) -> Option<Value> {
-        (!self.has_idle_status).then(|| json!({"metadata": {"uid": self.uid}, "status": idle_status(info, max_pods)}))
+        let wanted = info.not_ready.clone().map_or(ReadyCondition::Idle, |it| ReadyCondition::NotReady(it.message));
+        (self.ready_condition != wanted)
+            .then(|| json!({"metadata": {"uid": self.uid}, "status": idle_status(info, max_pods)}))
     }
 }
 
@@ -171,12 +193,21 @@ fn idle_status(info: &AgentDescription, max_pods: u64) -> Value {
         let [mem, disk] = [mem, info.disk].map(|size| Bytes::from(size).to_string());
         json!({"cpu": cpus.to_string(), "memory": mem, "ephemeral-storage": disk, "pods": max_pods.to_string()})
     };
-    let message = "the Mesos agent is registered; an executor starts with its first pod";
-    let condition = |kind, status| json!({"type": kind, "status": status, "reason": IDLE_REASON, "message": message});
+    let condition =
+        |kind, status| json!({"type": kind, "status": status, "reason": IDLE_REASON, "message": IDLE_MESSAGE});
     let mut conditions = PRESSURE_CONDITIONS.map(|kind| condition(kind, "False")).to_vec();
-    conditions.push(condition("Ready", "True"));
+    conditions.push(info.not_ready.as_ref().map_or_else(|| condition("Ready", "True"), not_ready_condition));
     let (capacity, allocatable) = (amounts(info.capacity), amounts(info.allocatable));
     json!({"capacity": capacity, "allocatable": allocatable, "conditions": conditions, "addresses": addresses(info)})
+}
+
+fn not_ready_condition(NotReady { reason, message }: &NotReady) -> Value {
+    let reason = match reason {
+        NotReadyReason::UnsupportedAgentFlags => "UnsupportedAgentFlags",
+        NotReadyReason::NotOffered => "NotOffered",
+        NotReadyReason::ExecutorFailed => "ExecutorFailed",
+    };
+    json!({"type": "Ready", "status": "False", "reason": reason, "message": message})
 }
 
 fn addresses(info: &AgentDescription) -> Vec<Value> {

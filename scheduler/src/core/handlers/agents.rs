@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use mesolet_placement::Node;
 use mesolet_proto::v1::master::response::get_agents;
-use mesolet_proto::v1::scheduler::{call, event};
+use mesolet_proto::v1::scheduler::event;
 use mesolet_proto::v1::{AgentId, ExecutorId, ExecutorInfo, TaskState, TaskStatus};
 
 use crate::core::{AgentList, Core, CorePhase, Notice, Timer, agent_node, reconciler};
@@ -36,14 +36,11 @@ impl Core {
             let Some(id) = &agent.agent_info.id else { continue };
             listed.insert(id);
             self.update_agent(now, agent);
-            self.notify_if_changed(id, |core| {
-                core.sync_executor_from_list(now, id, &executors.remove(id).unwrap_or_default())
-            });
-            // An idle executor stays to serve the logs of finished pods, so on a draining agent it is shut down.
-            let is_drained = agent.drain_info.is_some() && self.has_api_server() && !self.is_busy(id);
-            if is_drained && let Some(executor) = self.agents.executor(id) {
-                self.out.call(call::Shutdown { executor_id: executor.id.clone(), agent_id: id.clone() });
-            }
+            // The list may also be older than a launch.
+            let may_be_incomplete = list.executors_hidden || self.is_busy(id);
+            let listed = executors.remove(id).unwrap_or_default();
+            self.notify_if_changed(id, |core| core.sync_executor_from_list(now, id, &listed, may_be_incomplete));
+            self.shut_down_if_drained(now, id, agent.drain_info.is_some());
         }
         let missing: Vec<_> = self.agents.iter().map(|(id, _)| id).filter(|id| !listed.contains(id)).cloned().collect();
         missing.iter().for_each(|id| self.handle_agent_removed(id));
@@ -75,7 +72,7 @@ impl Core {
         }
     }
 
-    fn notify_if_changed(&mut self, id: &AgentId, change: impl FnOnce(&mut Self)) {
+    pub(super) fn notify_if_changed(&mut self, id: &AgentId, change: impl FnOnce(&mut Self)) {
         let before = self.agent_description(id);
         change(self);
         if before != self.agent_description(id) {
@@ -166,12 +163,19 @@ impl Core {
         }
         if is_known {
             self.rollout.forget(id);
+            self.out.release_acks_of_agent(id);
         }
         self.out.notify(Notice::AgentChanged(id.clone()));
     }
 
-    fn sync_executor_from_list(&mut self, now: Instant, id: &AgentId, listed: &[&ExecutorInfo]) {
-        let Some(unblocked) = self.agents.replace_executor(id, listed, self.is_busy(id)) else { return };
+    fn sync_executor_from_list(
+        &mut self,
+        now: Instant,
+        id: &AgentId,
+        listed: &[&ExecutorInfo],
+        may_be_incomplete: bool,
+    ) {
+        let Some(unblocked) = self.agents.replace_executor(id, listed, may_be_incomplete) else { return };
         self.rollout.forget(id);
         if unblocked {
             self.request_offers(now);

@@ -2,7 +2,9 @@
 //! The parts themselves are in the modules of `core`, some under the same names as these.
 
 mod agents;
+mod drains;
 mod offers;
 mod pods;
+mod readiness;
 mod sweeps;
 mod tasks;

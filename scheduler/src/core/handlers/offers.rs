@@ -6,12 +6,14 @@ use std::time::Instant;
 use mesolet_contract::{TaskId, sweep, task_info, with_discovery_info};
 use mesolet_placement::{DryRun, UnschedulableReason};
 use mesolet_pod::{NamespacedName, PodExt};
-use mesolet_proto::v1::{AgentId, ExecutorInfo, Offer, TaskInfo};
+use mesolet_proto::resources::{CPUS, Resources, Scalar};
+use mesolet_proto::v1::{AgentId, ExecutorInfo, KillPolicy, Offer, TaskInfo};
 
 use crate::core::assumed::ASSUME_TIMEOUT;
 use crate::core::gangs::GangPhase;
 use crate::core::offers::{AgentOffers, CycleOffers};
 use crate::core::planner::{Assignment, OfferPlanner, PlannerInput};
+use crate::core::readiness::Readiness;
 use crate::core::resources::{KUBELET_PORT_FLAG, OfferAllocation, describe, describe_with_ports};
 use crate::core::tasks::{LAUNCH_TIMEOUT, Task, is_out_of_contact};
 use crate::core::{Core, Launch, LaunchDetails, Notice, Timer, agent_node, sweeps};
@@ -41,6 +43,10 @@ impl Core {
         let port = offer.url.as_ref().and_then(|url| url.address.port.try_into().ok()).unwrap_or(DEFAULT_AGENT_PORT);
         let node = agent_node(&offer.hostname, port, &offer.attributes, offer.domain.as_ref());
         self.set_agent_node(&offer.agent_id, node);
+        let is_first_offer = self.agents.get(&offer.agent_id).is_some_and(|agent| !agent.readiness.was_offered());
+        if is_first_offer && offer.resources.iter().any(|resource| resource.name == CPUS) {
+            self.change_readiness(&offer.agent_id, Readiness::handle_offered);
+        }
         // An offer shows that the agent is reachable.
         let out_of_contact = self.tasks.on_agent(&offer.agent_id).filter(|task| is_out_of_contact(task.state));
         self.reconciler.request(now, out_of_contact, &mut self.out);
@@ -65,8 +71,9 @@ impl Core {
 
     fn run_cycle(&mut self, now: Instant) {
         let mut cycle = self.offers.begin_cycle();
-        for (id, offers) in &cycle {
+        for (id, offers) in &mut cycle {
             self.sync_executor_from_offers(now, id, offers);
+            self.limit_cpus(id, offers);
         }
         self.place_pods(now, &mut cycle);
         self.launch_sweeps(now, &mut cycle);
@@ -97,10 +104,22 @@ impl Core {
         }
     }
 
+    /// Leaves out of the offers the cpus that would make the agent destroy the executor.
+    fn limit_cpus(&self, id: &AgentId, offers: &mut AgentOffers) {
+        let Some((agent, max)) = self.agents.get(id).and_then(|agent| Some((agent, agent.max_cpus()?))) else { return };
+        let of_executor = agent.executor.iter().map(|it| Resources::from(it.info.unpack().resources).scalar(CPUS));
+        let held: Scalar = self.tasks.on_agent(id).map(|task| task.cpus).chain(of_executor).sum();
+        let mut free = Resources::clone(&offers.free);
+        if let Some(allowed) = free.take_scalar(CPUS, max - held.min(max)) {
+            offers.free = (free.filter(|resource| resource.name != CPUS) + allowed).into();
+        }
+    }
+
     pub(in crate::core) fn planner(&mut self) -> OfferPlanner<'_> {
         let state = PlannerInput {
             policy: &self.policy,
             kubelet_port: self.kubelet_port,
+            master_region: self.master_region.as_deref(),
             all_agents_known: self.listing_schedule.complete,
             pods: &self.pods,
             tasks: &self.tasks,
@@ -207,7 +226,9 @@ impl Core {
         let launch =
             Launch { task, agent: agent.clone(), executor: executor.executor_id.clone(), ports, started: false };
         let info = task_info(&launch.task, &name, prepared.envelope.clone(), agent, executor, allocation.task.into());
-        offers.add_task(with_discovery_info(info, pod.bundle.pod()), allocation.remainder);
+        // Without a kill policy, a drain's `max_grace_period` would replace a shorter grace period too.
+        let kill_policy = Some(KillPolicy { grace_period: Some(pod.bundle.pod().grace_period().into()) });
+        offers.add_task(with_discovery_info(TaskInfo { kill_policy, ..info }, pod.bundle.pod()), allocation.remainder);
         self.out.notify(Notice::Launched(launch.clone(), Box::new(details)));
         self.out.timers.set(Timer::Launch(launch.task.clone()), now + LAUNCH_TIMEOUT);
         let mut task = Task::new(launch, pod.from_api);

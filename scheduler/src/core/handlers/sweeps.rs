@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use mesolet_proto::v1::{AgentId, TaskState, TaskStatus};
 
+use crate::core::readiness::Readiness;
 use crate::core::{Core, Notice};
 
 impl Core {
@@ -41,7 +42,10 @@ impl Core {
         let is_current = |id: &&AgentId| self.sweeps.task_on(id) == Some(&status.task_id);
         let Some(id) = status.agent_id.as_ref().filter(is_current) else { return };
         if status.state() == TaskState::TaskFinished {
-            self.out.notify(Notice::SweepEnded(self.agents.node_name(id).to_owned(), None));
+            if self.needs_sweep(id, self.agents.node_name(id)) {
+                self.out.notify(Notice::SweepEnded(self.agents.node_name(id).to_owned(), None));
+            }
+            self.change_readiness(id, Readiness::handle_started);
             self.sweeps.mark_clean(id, self.agents.node_name(id), &mut self.out);
         } else if status.state().is_terminal() {
             self.fail_sweep(now, id, status.message());
@@ -50,6 +54,7 @@ impl Core {
 
     fn fail_sweep(&mut self, now: Instant, id: &AgentId, cause: &str) {
         self.sweeps.fail(now, id, self.agents.node_name(id), cause, &mut self.out);
-        self.agents.forget_sweeper(id);
+        self.notify_if_changed(id, |core| core.agents.forget_sweeper(id));
+        self.retry_failing_agent(now, id);
     }
 }

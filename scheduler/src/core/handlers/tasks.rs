@@ -4,10 +4,12 @@ use std::time::Instant;
 
 use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, sweep};
 use mesolet_pod::PodUid;
+use mesolet_proto::acl::Acl;
 use mesolet_proto::v1::scheduler::{call, event};
-use mesolet_proto::v1::task_status::Source;
+use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, ExecutorId, TaskState, TaskStatus};
 
+use crate::core::readiness::Readiness;
 use crate::core::reconciler::PROBE_TASK;
 use crate::core::sweeps::shows_executor_death;
 use crate::core::tasks::{Task, TaskChange, is_out_of_contact};
@@ -69,6 +71,9 @@ impl Core {
         } else {
             self.handle_pod_status(now, id.as_ref(), &status);
         }
+        if let Some(agent) = status.agent_id.as_ref().filter(|_| status.state().is_terminal()) {
+            self.shut_down_if_drained(now, agent, status.reason == Some(Reason::AgentDraining.into()));
+        }
         if let (Some(uuid), Some(agent_id)) = (status.uuid, status.agent_id) {
             self.out.acknowledge(id.as_ref(), call::Acknowledge { agent_id, task_id: status.task_id, uuid });
         }
@@ -117,7 +122,9 @@ impl Core {
     }
 
     fn handle_known_task(&mut self, now: Instant, id: &TaskId, status: &TaskStatus) {
-        let Some(agent) = self.tasks.get(id).map(|task| task.launch.agent.clone()) else { return };
+        let Some(task) = self.tasks.get(id) else { return };
+        let (agent, new_executor) =
+            (task.launch.agent.clone(), (!task.joined_executor).then(|| task.launch.executor.clone()));
         match self.tasks.apply(now, id, status, &mut self.out) {
             TaskChange::None => {}
             TaskChange::Live { kubelet_started } => {
@@ -131,6 +138,7 @@ impl Core {
                     self.agents.handle_task_running(&agent);
                 }
                 if kubelet_started {
+                    self.agents.readiness_mut(&agent).into_iter().for_each(Readiness::handle_started);
                     self.sweeps.mark_clean(&agent, self.agents.node_name(&agent), &mut self.out);
                 }
                 if self.has_started(id) {
@@ -141,6 +149,9 @@ impl Core {
             TaskChange::Ended { last, refused } => {
                 if refused {
                     self.agents.handle_failed_launch(&agent);
+                    new_executor
+                        .iter()
+                        .for_each(|executor| self.handle_failed_start(now, &agent, executor, &last.message));
                 }
                 self.end_task(now, id, last);
             }
@@ -164,6 +175,14 @@ impl Core {
         let refusal = self.agents.get(&task.launch.agent).and_then(|agent| agent.previous_fetch_check_failure());
         if executor_died && let Some(cause) = refusal {
             message = format!("{message}; the last time, {cause}");
+        }
+        let unauthorized = status.reason == Some(Reason::TaskUnauthorized.into());
+        if unauthorized {
+            message = format!("{message}; {}", Acl::RunTasks.advice());
+        }
+        // Any other `TASK_ERROR` is about the task, and one pod must not make a Node unready.
+        if !task.joined_executor && (state == TaskState::TaskFailed || unauthorized) {
+            self.handle_failed_start(now, &task.launch.agent, &task.launch.executor, &message);
         }
         self.pods.requeue_later(now, id.uid(), &message, &mut self.out);
         self.out.notify(Notice::LaunchFailed { task: id.clone(), message, executor_at_fault, executor_died });

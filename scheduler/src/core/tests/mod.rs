@@ -1,10 +1,12 @@
 //! A fixture that drives the core call by call, and the builders of events that other tests share.
 
+mod drains;
 mod gangs;
 mod offers;
 mod pending;
 mod placement;
 mod preemption;
+mod readiness;
 mod rollout;
 mod sweeps;
 mod takeover;

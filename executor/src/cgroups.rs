@@ -1,4 +1,8 @@
-//! Moves this process out of the executor's cgroups, since Mesos kills every process in them when the executor ends.
+//! Moves this process out of the executor's cgroups, in which only the supervisor stays.
+//!
+//! The warden leaves because Mesos kills every process in them when the executor ends. The child leaves, and kube-proxy
+//! with it, because Mesos destroys the executor if a process there runs out of memory or, with `network/ports`, listens
+//! on a port that no task holds. Pods and Services decide both. A CFS quota would also throttle every pod's probes.
 
 use std::fs;
 use std::io;
@@ -6,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use procfs::process::MountInfo;
 
-pub(super) fn leave(container: &str) -> io::Result<()> {
+pub(crate) fn leave(container: &str) -> io::Result<()> {
     let read = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     for destinations in destinations(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?, container) {
         let mut result = Ok(());

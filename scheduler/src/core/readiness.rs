@@ -1,0 +1,150 @@
+//! Whether an agent can run pods at all, going by its flags, its description, and the executors that failed to start.
+
+use mesolet_contract::agent_flags::{self, AgentFlags, MAX_CGROUP_V2_CPUS};
+use mesolet_placement::{Node, REGION};
+use mesolet_pod::printable;
+use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
+use mesolet_proto::v1::ExecutorId;
+
+use super::resources::usable_amount;
+use crate::policy::Policy;
+
+/// One failure may be a bad download, and a second bad luck.
+const MAX_FAILED_STARTS: u32 = 3;
+const MAX_CAUSE_CHARS: usize = 1024;
+
+/// Why an agent's Node is not ready.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct NotReady {
+    pub(crate) reason: NotReadyReason,
+    pub(crate) message: String,
+}
+
+/// The `reason` of the Node's `Ready` condition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NotReadyReason {
+    UnsupportedAgentFlags,
+    NotOffered,
+    ExecutorFailed,
+}
+
+#[derive(Default)]
+pub(super) struct Readiness {
+    /// When the agent last registered or reregistered.
+    registered_at: i64,
+    /// `None` unless the agent has shown its flags.
+    flags: Option<FlagEffects>,
+    /// Mesos has offered the agent's cpus, which settles whether it would.
+    was_offered: bool,
+    failed_starts: Option<Box<FailedStarts>>,
+}
+
+struct FlagEffects {
+    problem: Option<String>,
+    may_limit_cpus: bool,
+    kills_for_full_volumes: bool,
+}
+
+impl FlagEffects {
+    fn of(flags: &AgentFlags) -> Self {
+        let problems = Vec::from_iter(agent_flags::problems(flags).iter().map(ToString::to_string));
+        Self {
+            problem: (!problems.is_empty()).then(|| printable(&problems.join("; and ")).into_owned()),
+            may_limit_cpus: agent_flags::may_limit_cpus(flags),
+            kills_for_full_volumes: agent_flags::kills_for_full_volumes(flags),
+        }
+    }
+}
+
+/// Executors that have failed in a row, before their kubelet had a pod.
+struct FailedStarts {
+    count: u32,
+    last: ExecutorId,
+    cause: String,
+}
+
+impl Readiness {
+    /// A restarted agent may have been put right.
+    pub(super) fn handle_listed(&mut self, registered_at: i64) {
+        if std::mem::replace(&mut self.registered_at, registered_at) != registered_at {
+            self.failed_starts = None;
+        }
+    }
+
+    pub(super) fn set_flags(&mut self, flags: Option<&AgentFlags>) {
+        self.flags = flags.map(FlagEffects::of);
+    }
+
+    pub(super) fn was_offered(&self) -> bool {
+        self.was_offered
+    }
+
+    pub(super) fn handle_offered(&mut self) {
+        self.was_offered = true;
+    }
+
+    /// An executor counts once, however many of its tasks fail.
+    pub(super) fn handle_failed_start(&mut self, executor: &ExecutorId, cause: &str) {
+        let before = self.failed_starts.take();
+        let count = before.map_or(1, |before| before.count + u32::from(before.last != *executor));
+        let cause = printable(cause).chars().take(MAX_CAUSE_CHARS).collect();
+        self.failed_starts = Some(Box::new(FailedStarts { count, last: executor.clone(), cause }));
+    }
+
+    pub(super) fn handle_started(&mut self) {
+        self.failed_starts = None;
+    }
+
+    pub(super) fn executors_keep_failing(&self) -> bool {
+        self.failed_starts.as_ref().is_some_and(|failed| failed.count >= MAX_FAILED_STARTS)
+    }
+
+    /// The most cpus that the executor may hold with its tasks. An agent that hides its flags is taken to have the limit.
+    pub(super) fn max_cpus(&self) -> Option<Scalar> {
+        self.flags.as_ref().is_none_or(|flags| flags.may_limit_cpus).then_some(Scalar::from_whole(MAX_CGROUP_V2_CPUS))
+    }
+
+    pub(super) fn kills_for_full_volumes(&self) -> bool {
+        self.flags.as_ref().is_some_and(|flags| flags.kills_for_full_volumes)
+    }
+
+    /// Why the agent's flags let no executor start.
+    pub(super) fn flag_problem(&self) -> Option<String> {
+        Some(format!("the Mesos agent cannot run pods: {}", self.flags.as_ref()?.problem.as_ref()?))
+    }
+
+    /// For an agent with no executor. `master_region` is that of the master's `--domain`.
+    pub(super) fn not_ready(
+        &self,
+        node: &Node,
+        total: &Resources,
+        policy: &Policy,
+        master_region: Option<&str>,
+    ) -> Option<NotReady> {
+        let (reason, message) = if let Some(problem) = self.flag_problem() {
+            (NotReadyReason::UnsupportedAgentFlags, problem)
+        } else if let Some(failed) = self.failed_starts.as_ref().filter(|_| self.executors_keep_failing()) {
+            let advice = "`mesolet doctor --probe` checks the agent";
+            (NotReadyReason::ExecutorFailed, format!("executors do not start there: {}; {advice}", failed.cause))
+        } else if self.was_offered {
+            return None;
+        } else {
+            (NotReadyReason::NotOffered, why_never_offered(node, total, policy, master_region)?)
+        };
+        Some(NotReady { reason, message })
+    }
+}
+
+fn why_never_offered(node: &Node, total: &Resources, policy: &Policy, master_region: Option<&str>) -> Option<String> {
+    let remote_region = node.labels.get(REGION).filter(|region| master_region.is_some_and(|own| own != *region));
+    let cause = if total.scalar("gpus") > Scalar::ZERO && !policy.use_gpu_agents {
+        "it has GPUs; give the scheduler --use-gpu-agents".to_owned()
+    } else if let Some(region) = remote_region.filter(|_| !policy.use_remote_agents) {
+        format!("it is in the region {region:?}, and the master is not; give the scheduler --use-remote-agents")
+    } else if [CPUS, MEM].iter().any(|name| usable_amount(total, name, &policy.role) == Scalar::ZERO) {
+        format!("it has no cpus or no memory that the role {} may use; reserve some, or change --role", policy.role)
+    } else {
+        return None;
+    };
+    Some(format!("Mesos does not offer the agent to this framework: {cause}"))
+}
