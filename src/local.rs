@@ -1,6 +1,8 @@
 //! `mesolet local`: a whole cluster, or one master or agent of the local Mesos in the foreground.
 
+mod auth;
 mod cluster;
+mod isolation;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -11,7 +13,9 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use mesolet_daemon::LocalUsers;
-use mesolet_local::{AccessPolicy, Agent, AgentSettings, AgentTimeouts, Master, MasterTimeouts, ServerSettings};
+use mesolet_local::{
+    AccessPolicy, Agent, AgentSettings, AgentTimeouts, Master, MasterSettings, MasterTimeouts, ServerSettings,
+};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::shutdown;
@@ -21,9 +25,9 @@ pub(crate) enum Command {
     #[command(flatten)]
     Cluster(cluster::Command),
     /// Run a master of the local Mesos, a one-machine stand-in for Mesos
-    Master(MasterFlags),
+    Master(Box<MasterFlags>),
     /// Run an agent of the local Mesos. Its executors outlive it, unless it is stopped with SIGUSR1
-    Agent(AgentFlags),
+    Agent(Box<AgentFlags>),
 }
 
 #[derive(clap::Args)]
@@ -78,6 +82,17 @@ pub(crate) struct MasterFlags {
     /// How long an offer stands before it is rescinded [default: for ever]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     offer_timeout: Option<Duration>,
+    /// Its region and zone, as Mesos's JSON or file://PATH. Agents in another region go only to REGION_AWARE frameworks
+    #[arg(long, value_name = "JSON")]
+    domain: Option<String>,
+    /// Offer agents that have gpus only to frameworks with GPU_RESOURCES [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    filter_gpu_resources: Option<bool>,
+    /// How many operators may subscribe to events; one more ends the oldest stream [default: 1000]
+    #[arg(long, value_name = "COUNT")]
+    max_operator_event_stream_subscribers: Option<usize>,
+    #[command(flatten)]
+    auth: auth::MasterAuthFlags,
 }
 
 #[derive(clap::Args)]
@@ -108,6 +123,13 @@ pub(crate) struct AgentFlags {
     /// How long an executor that asks for no other has between SHUTDOWN and SIGKILL [default: 5secs]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     executor_shutdown_grace_period: Option<Duration>,
+    /// Its region and zone, as Mesos's JSON or file://PATH. The master needs a domain too
+    #[arg(long, value_name = "JSON")]
+    domain: Option<String>,
+    #[command(flatten)]
+    auth: auth::AgentAuthFlags,
+    #[command(flatten)]
+    isolation: isolation::IsolationFlags,
 }
 
 /// Accepts Mesos's syntax (`5secs`) as well as that of mesolet's other flags (`5s`).
@@ -127,8 +149,8 @@ fn variables(text: &str) -> anyhow::Result<BTreeMap<String, String>> {
 pub(crate) async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Cluster(command) => cluster::run(command).await,
-        Command::Master(flags) => master(flags).await.map(|()| ExitCode::SUCCESS),
-        Command::Agent(flags) => agent(flags).await.map(|()| ExitCode::SUCCESS),
+        Command::Master(flags) => master(*flags).await.map(|()| ExitCode::SUCCESS),
+        Command::Agent(flags) => agent(*flags).await.map(|()| ExitCode::SUCCESS),
     }
 }
 
@@ -141,9 +163,19 @@ async fn master(flags: MasterFlags) -> anyhow::Result<()> {
         agent_reregister: flags.agent_reregister_timeout.unwrap_or(default.agent_reregister),
         offer: flags.offer_timeout,
     };
+    let default = MasterSettings::default();
+    let settings = MasterSettings {
+        timeouts,
+        auth: flags.auth.settings(),
+        domain: flags.domain,
+        filter_gpu_resources: flags.filter_gpu_resources.unwrap_or(default.filter_gpu_resources),
+        max_operator_event_stream_subscribers: flags
+            .max_operator_event_stream_subscribers
+            .unwrap_or(default.max_operator_event_stream_subscribers),
+    };
 
     let stop = shutdown::on_signals()?;
-    let master = Master::start(&flags.server.settings(), timeouts).await?;
+    let master = Master::start(&flags.server.settings(), &settings).await?;
     _ = writeln!(std::io::stdout(), "listening on {}", master.address());
     let ended = stop.run_until_cancelled(master.ended()).await;
     master.stop().await;
@@ -165,6 +197,9 @@ async fn agent(flags: AgentFlags) -> anyhow::Result<()> {
                 .executor_shutdown_grace_period
                 .unwrap_or(default.executor_shutdown_grace_period),
         },
+        auth: flags.auth.settings(),
+        isolation: flags.isolation.settings(),
+        domain: flags.domain,
     };
 
     let (stop, mut sigusr1) = (shutdown::on_signals()?, signal(SignalKind::user_defined1())?);

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
-use crate::{Agent, AgentSettings, Error, Master, MasterTimeouts, ServerSettings};
+use crate::{Agent, AgentSettings, Error, Master, MasterSettings, ServerSettings};
 
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -20,7 +20,7 @@ impl LocalMesos {
     pub async fn start(dir: &Path, resources: Option<&str>) -> Result<Self, Error> {
         let listen = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let server = ServerSettings { embedded: true, ..ServerSettings::new(dir.to_owned(), listen) };
-        let master = Master::start(&server, MasterTimeouts::default()).await?;
+        let master = Master::start(&server, &MasterSettings::default()).await?;
         let resources = resources.unwrap_or_default().to_owned();
         let settings = AgentSettings { master: master.address().to_string(), resources, ..Default::default() };
         let agent = Agent::start(&server, settings).await?;

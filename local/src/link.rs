@@ -17,6 +17,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWrite
 use tokio::net::TcpStream;
 use tokio_util::codec::LengthDelimitedCodec;
 
+use crate::auth::Credential;
 use crate::driver::{Frame, Outbox, next_frame};
 use crate::faults::{Delivery, Direction, Faults, Peer};
 
@@ -39,6 +40,7 @@ pub(crate) struct Registration {
     /// Has an ID unless the agent is new.
     pub info: AgentInfo,
     pub address: SocketAddr,
+    pub credential: Option<Credential>,
     /// The agent's resources, with dynamic reservations and volumes.
     pub resources: Vec<Resource>,
     pub frameworks: Vec<FrameworkInfo>,

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 
 use mesolet_proto::v1::framework_info::capability::Type as Capability;
 use mesolet_proto::v1::task_status::{Reason, Source};
-use mesolet_proto::v1::{FrameworkId, FrameworkInfo, Resource, Task, TaskId, TaskInfo, TaskState, TaskStatus};
+use mesolet_proto::v1::{
+    FrameworkId, FrameworkInfo, Resource, Task, TaskId, TaskInfo, TaskResourceLimitation, TaskState, TaskStatus,
+};
 
 use crate::driver::Time;
 
@@ -31,11 +33,13 @@ pub(crate) struct StatusTemplate {
     state: TaskState,
     reason: Reason,
     pub message: String,
+    /// The resources whose limit the container broke.
+    pub limitation: Option<TaskResourceLimitation>,
 }
 
 impl StatusTemplate {
     pub(crate) fn new(state: TaskState, reason: Reason, message: impl Into<String>) -> Self {
-        Self { state, reason, message: message.into() }
+        Self { state, reason, message: message.into(), limitation: None }
     }
 
     /// For a task that was never started.
@@ -50,6 +54,7 @@ impl StatusTemplate {
             reason: Some(self.reason.into()),
             message: Some(self.message.clone()),
             source: Some(source.into()),
+            limitation: self.limitation.clone(),
             timestamp: Some(now.as_secs_f64()),
             ..Default::default()
         }

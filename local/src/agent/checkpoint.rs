@@ -1,6 +1,6 @@
 //! The agent's checkpoints, from which it recovers its ID, executors and tasks after a restart.
 
-use mesolet_proto::v1::{AgentInfo, Resource};
+use mesolet_proto::v1::{AgentInfo, DrainConfig, Resource};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +14,8 @@ struct AgentRecord {
     info: AgentInfo,
     resources: Vec<Resource>,
     boot: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    draining: Option<DrainConfig>,
 }
 
 pub(super) fn restore(store: &RecordStore, agent: &mut AgentCore) -> Result<(), Error> {
@@ -22,6 +24,7 @@ pub(super) fn restore(store: &RecordStore, agent: &mut AgentCore) -> Result<(), 
     let changes = [
         (stored.resources != current.resources, "resources"),
         (stored.attributes != current.attributes, "attributes"),
+        (stored.domain != current.domain, "region or zone"),
         ((&stored.hostname, stored.port) != (&current.hostname, current.port), "hostname or port"),
     ];
     if let Some((_, what)) = changes.into_iter().find(|(changed, _)| *changed && stored.id.is_some()) {
@@ -30,6 +33,7 @@ pub(super) fn restore(store: &RecordStore, agent: &mut AgentCore) -> Result<(), 
     if stored.resources == current.resources {
         agent.resources = record.resources;
     }
+    agent.draining = record.draining.filter(|_| record.info.id.is_some());
     agent.info.id = record.info.id;
     let rebooted = record.boot != boot_id();
     agent.recover(load_all(store, "executor-", rebooted)?, load_all(store, "task-", rebooted)?, rebooted);
@@ -56,7 +60,8 @@ pub(super) fn write(store: &RecordStore, agent: &AgentCore, dirty: &DirtyRecord)
         DirtyRecord::Agent => {
             let id = agent.info.id.clone().filter(|_| agent.state != AgentState::Terminating);
             let info = AgentInfo { id, ..agent.info.clone() };
-            let record = AgentRecord { info, resources: agent.resources.clone(), boot: boot_id() };
+            let record =
+                AgentRecord { info, resources: agent.resources.clone(), boot: boot_id(), draining: agent.draining };
             store.save("agent", &record, Durability::Synced)
         }
         // Written even if the framework does not checkpoint: a restarted agent must find the executor to kill it.

@@ -50,6 +50,8 @@ pub(super) fn environment(agent: &AgentCore, executor: &Executor, sandbox: &str)
     ];
     let variables = always.into_iter().chain(when_checkpointing.into_iter().filter(|_| checkpoint));
     environment.extend(variables.map(|(name, value)| (name.to_owned(), value)));
+    let token = agent.policy.token_key.as_ref().map(|key| key.token(&executor.container));
+    environment.extend(token.map(|token| ("MESOS_EXECUTOR_AUTHENTICATION_TOKEN".to_owned(), token)));
     environment
 }
 

@@ -203,7 +203,7 @@ fn signal(pids: &BTreeSet<u32>, signal: Signal) {
 }
 
 /// The live members of `sessions` and their descendants, whose sessions are added in turn.
-fn session_members(sessions: &mut BTreeSet<u32>) -> BTreeSet<u32> {
+pub(super) fn session_members(sessions: &mut BTreeSet<u32>) -> BTreeSet<u32> {
     let processes = procfs::process::all_processes().into_iter().flatten();
     let all: Vec<Stat> = processes.filter_map(|process| process.ok()?.stat().ok()).filter(is_alive).collect();
     let mut members = BTreeSet::new();

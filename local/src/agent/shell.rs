@@ -7,10 +7,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use axum::Router;
-use axum::extract::State;
+use axum::extract::{Extension, State};
 use axum::response::{IntoResponse, Response, Result};
 use axum::routing::post;
 use bytes::Bytes;
+use headers::authorization::Bearer;
+use headers::{Authorization, HeaderMapExt};
 use http::{HeaderMap, StatusCode};
 use mesolet_proto::v1::{ContainerId, Resource, agent, executor};
 use tokio::sync::watch;
@@ -23,6 +25,7 @@ use super::fetch::Fetcher;
 use super::process::{self, KillSignals, OsUser, SpawnOptions};
 use super::work_dir::{self, WorkDir};
 use crate::Error;
+use crate::auth::{Approver, Principal, Realm};
 use crate::driver::{ConnectionId, Driver, OpenStreams, Shell, Time};
 use crate::faults::Peer;
 use crate::link::LinkMessage;
@@ -205,27 +208,36 @@ impl Shell for AgentShell {
     }
 }
 
-pub(super) fn routes(driver: AgentDriver) -> Router {
-    let api = Router::new().route("/api/v1/executor", post(executor_call)).route("/api/v1", post(operator_call));
-    let api = api.route("/api/v1/{*rest}", post(operator_call));
+pub(super) fn routes(driver: AgentDriver, operator_realm: Realm) -> Router {
+    let operator = Router::new().route("/api/v1", post(operator_call)).route("/api/v1/{*rest}", post(operator_call));
+    let api = operator_realm.guard(operator).route("/api/v1/executor", post(executor_call));
     api.clone().nest("/slave(1)", api).with_state(driver)
 }
 
 async fn executor_call(State(driver): State<AgentDriver>, headers: HeaderMap, body: Bytes) -> Result<Response> {
+    let bearer = headers.typed_get::<Authorization<Bearer>>();
+    let container = driver.with(|shell| shell.core.authenticate_executor(bearer.as_ref().map(|it| it.token())))?;
     let call: executor::Call = wire::decode(&headers, &body)?;
     required(call.r#type, "type")?;
     driver.faults.intercept(Peer::Executor, call.r#type().as_str_name()).await?;
+    let key = (call.framework_id.clone(), call.executor_id.clone());
+    driver.with(|shell| shell.core.authorize_executor(&key, container.as_ref()))?;
     if call.r#type() != executor::call::Type::Subscribe {
         driver.with(|shell| shell.core.handle_call(call))?;
         return Ok(StatusCode::ACCEPTED.into_response());
     }
-    let (key, subscribe) = ((call.framework_id, call.executor_id), required(call.subscribe, "subscribe")?);
+    let subscribe = required(call.subscribe, "subscribe")?;
     let (connection, events) = driver.subscribe(Peer::Executor, wire::response_encoding(&headers)?);
     driver.with(|shell| shell.core.handle_subscribe(&key, connection, subscribe))?;
     Ok(events)
 }
 
-async fn operator_call(State(driver): State<AgentDriver>, headers: HeaderMap, body: Bytes) -> Result<Response> {
+async fn operator_call(
+    State(driver): State<AgentDriver>,
+    Extension(Principal(principal)): Extension<Principal>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response> {
     use agent::call::Type;
     driver.with(|shell| shell.core.check_recovered())?;
     let (id, work_dir) = driver.with(|shell| (shell.core.id(), shell.work_dir.clone()));
@@ -233,13 +245,18 @@ async fn operator_call(State(driver): State<AgentDriver>, headers: HeaderMap, bo
     required(call.r#type, "type")?;
     let (kind, encoding) = (call.r#type(), wire::response_encoding(&headers)?);
     driver.faults.intercept(Peer::Operator, kind.as_str_name()).await?;
+    let approver = driver.with(|shell| Approver::new(&shell.core.policy.acls, principal));
+    let authorize = |key: &ExecutorKey| driver.with(|shell| shell.core.authorize_sandbox(&approver, key));
     let mut response = agent::Response::default();
     match kind {
-        Type::ReadFile => response.read_file = Some(work_dir.read_file(&id, required(call.read_file, "read_file")?)?),
-        Type::ListFiles => {
-            response.list_files = Some(work_dir.list_files(&id, &required(call.list_files, "list_files")?.path)?);
+        Type::ReadFile => {
+            response.read_file = Some(work_dir.read_file(&id, &authorize, required(call.read_file, "read_file")?)?)
         }
-        _ => response = driver.with(|shell| shell.core.view(kind))?,
+        Type::ListFiles => {
+            response.list_files =
+                Some(work_dir.list_files(&id, &authorize, &required(call.list_files, "list_files")?.path)?);
+        }
+        _ => response = driver.with(|shell| shell.core.view(kind, &approver))?,
     }
     response.r#type = agent::response::Type::from_str_name(kind.as_str_name()).map(Into::into);
     Ok(wire::respond(encoding, &response, ALWAYS_PRESENT))

@@ -21,6 +21,9 @@ use crate::wire::{CallError, Result, invalid};
 const MAX_READ_BYTES: u64 = 64 << 10;
 const DESTROYED: &str = "volumes/destroyed";
 
+/// Decides whether the caller may read the sandboxes of an executor.
+pub(super) type Authorize<'a> = &'a dyn Fn(&ExecutorKey) -> Result;
+
 /// The path is absolute, and has no symbolic link in it.
 #[derive(Clone)]
 pub(super) struct WorkDir(pub PathBuf);
@@ -30,7 +33,7 @@ impl WorkDir {
         self.0.join(format!("slaves/{agent}/frameworks/{}/executors/{}/runs/{container}", key.0, key.1))
     }
 
-    fn volume(&self, volume: &Resource) -> Option<PathBuf> {
+    pub(super) fn volume(&self, volume: &Resource) -> Option<PathBuf> {
         let (role, id) = volume_id(volume)?;
         Some(self.0.join("volumes/roles").join(role.replace('/', " ")).join(id))
     }
@@ -79,15 +82,17 @@ impl WorkDir {
     }
 
     /// Opens a path in a sandbox. It is either the real path, or the virtual one that starts at `/frameworks`.
-    fn open(&self, agent: &AgentId, path: &str) -> Result<File> {
+    fn open(&self, agent: &AgentId, authorize: Authorize<'_>, path: &str) -> Result<File> {
         let not_found = || CallError(StatusCode::NOT_FOUND, String::new());
         let root = self.0.join("slaves").join(agent.as_str());
         let inner = Path::new(path).strip_prefix(&root).unwrap_or(Path::new(path.trim_start_matches('/')));
         let parts: Vec<&str> = inner.iter().take(6).filter_map(|part| part.to_str()).collect();
-        if !matches!(parts[..], ["frameworks", _, "executors", _, "runs", _]) || parts.contains(&"..") {
+        let ["frameworks", framework, "executors", executor, "runs", _] = parts[..] else { return Err(not_found()) };
+        if parts.contains(&"..") {
             return Err(not_found());
         }
         let sandbox = root.join(parts.join("/")).canonicalize().map_err(|_| not_found())?;
+        authorize(&(framework.into(), executor.into()))?;
         // O_PATH does not open a device or a pipe. The check below is on the opened file, so changing a link cannot
         // evade it.
         let handle = File::options().read(true).custom_flags(libc::O_PATH).open(root.join(inner));
@@ -99,8 +104,13 @@ impl WorkDir {
         Ok(handle)
     }
 
-    pub(super) fn read_file(&self, agent: &AgentId, read: call::ReadFile) -> Result<response::ReadFile> {
-        let handle = self.open(agent, &read.path)?;
+    pub(super) fn read_file(
+        &self,
+        agent: &AgentId,
+        authorize: Authorize<'_>,
+        read: call::ReadFile,
+    ) -> Result<response::ReadFile> {
+        let handle = self.open(agent, authorize, &read.path)?;
         let metadata = handle.metadata().map_err(internal_error)?;
         if !metadata.is_file() {
             return Err(invalid("Cannot read a directory or a special file"));
@@ -115,8 +125,13 @@ impl WorkDir {
         Ok(response::ReadFile { size, data })
     }
 
-    pub(super) fn list_files(&self, agent: &AgentId, path: &str) -> Result<response::ListFiles> {
-        let handle = self.open(agent, path)?;
+    pub(super) fn list_files(
+        &self,
+        agent: &AgentId,
+        authorize: Authorize<'_>,
+        path: &str,
+    ) -> Result<response::ListFiles> {
+        let handle = self.open(agent, authorize, path)?;
         let entries = fs::read_dir(proc_fd_path(&handle)).into_iter().flatten().flatten();
         let describe = |entry: fs::DirEntry| {
             let metadata = entry.metadata().ok()?;

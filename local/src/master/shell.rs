@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{Request, State};
+use axum::extract::{Extension, Request, State};
 use axum::response::{IntoResponse, Response, Result};
 use axum::routing::{get, post};
 use bytes::Bytes;
@@ -16,7 +16,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::core::{Action, MasterCore, OperatorResponse};
+use super::settings::Realms;
+use super::validate::check_principal;
 use crate::Error;
+use crate::auth::Principal;
 use crate::driver::{ConnectionId, Driver, OpenStreams, Shell, Time};
 use crate::faults::Peer;
 use crate::link::{self, LinkMessage};
@@ -82,25 +85,35 @@ impl Shell for MasterShell {
 pub(super) type MasterDriver = Arc<Driver<MasterShell>>;
 
 /// `links` tracks the agents' connections, which outlive the requests that open them.
-pub(super) fn routes(driver: MasterDriver, links: TaskTracker) -> Router {
-    let api = Router::new().route("/api/v1/scheduler", post(scheduler_call)).route("/api/v1", post(operator_call));
+pub(super) fn routes(driver: MasterDriver, links: TaskTracker, realms: Realms) -> Router {
     // Mesos gives a path that it does not know to the handler of its longest known prefix.
-    let api = api.route("/api/v1/{*rest}", post(operator_call));
+    let operator = Router::new().route("/api/v1", post(operator_call)).route("/api/v1/{*rest}", post(operator_call));
+    let scheduler = Router::new().route("/api/v1/scheduler", post(scheduler_call));
+    let api = realms.operator.guard(operator).merge(realms.scheduler.guard(scheduler));
     let link = get(accept_link).with_state((driver.clone(), links));
     api.clone().nest("/master", api).route(link::PATH, link).with_state(driver)
 }
 
-async fn scheduler_call(State(driver): State<MasterDriver>, headers: HeaderMap, body: Bytes) -> Result<Response> {
+async fn scheduler_call(
+    State(driver): State<MasterDriver>,
+    Extension(Principal(principal)): Extension<Principal>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response> {
     let call: scheduler::Call = wire::decode(&headers, &body)?;
     required(call.r#type, "type")?;
     driver.faults.intercept(Peer::Scheduler, call.r#type().as_str_name()).await?;
     let stream_id = headers.get(STREAM_ID).map(|value| value.to_str().unwrap_or_default());
     if call.r#type() != scheduler::call::Type::Subscribe {
-        return Ok(driver.with(|shell| shell.core.handle_call(call, stream_id))?.into_response());
+        return Ok(driver.with(|shell| shell.core.handle_call(call, stream_id, principal.as_deref()))?.into_response());
     }
-    let subscribe = required(call.subscribe, "subscribe")?;
+    let mut subscribe = required(call.subscribe, "subscribe")?;
     let is_same_id = call.framework_id.unwrap_or_default() == framework_id_of(&subscribe.framework_info);
     require(is_same_id, "'framework_id' differs from 'subscribe.framework_info.id'")?;
+    if let Some(principal) = &principal {
+        subscribe.framework_info.principal.get_or_insert_with(|| principal.clone());
+        check_principal(&subscribe.framework_info, principal)?;
+    }
     let encoding = wire::response_encoding(&headers)?;
     require(stream_id.is_none(), "Subscribe calls should not include the 'Mesos-Stream-Id' header")?;
     let (connection, events) = driver.subscribe(Peer::Scheduler, encoding);
@@ -108,17 +121,22 @@ async fn scheduler_call(State(driver): State<MasterDriver>, headers: HeaderMap, 
     Ok(([(STREAM_ID, id)], events).into_response())
 }
 
-async fn operator_call(State(driver): State<MasterDriver>, headers: HeaderMap, body: Bytes) -> Result<Response> {
+async fn operator_call(
+    State(driver): State<MasterDriver>,
+    Extension(Principal(principal)): Extension<Principal>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response> {
     let call: master::Call = wire::decode(&headers, &body)?;
     required(call.r#type, "type")?;
     let encoding = wire::response_encoding(&headers)?;
     driver.faults.intercept(Peer::Operator, call.r#type().as_str_name()).await?;
     if call.r#type() == master::call::Type::Subscribe {
         let (connection, events) = driver.subscribe(Peer::Operator, encoding);
-        driver.with(|shell| shell.core.handle_operator_subscribe(connection));
+        driver.with(|shell| shell.core.handle_operator_subscribe(connection, principal));
         return Ok(events);
     }
-    Ok(match driver.with(|shell| shell.core.handle_operator_call(call))? {
+    Ok(match driver.with(|shell| shell.core.handle_operator_call(call, principal))? {
         OperatorResponse::Status(status) => status.into_response(),
         OperatorResponse::Body(response) => wire::respond(encoding, &*response, ALWAYS_PRESENT),
     })

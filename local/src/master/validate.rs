@@ -75,6 +75,13 @@ fn check_constraint(AttributeConstraint { selector, predicate: it }: &AttributeC
     require(set.contains(&true), "Unknown predicate type")
 }
 
+pub(super) fn check_principal(info: &FrameworkInfo, authenticated: &str) -> Result {
+    let named = info.principal();
+    let message =
+        format!("Authenticated principal '{authenticated}' does not match principal '{named}' set in `FrameworkInfo`");
+    require(named == authenticated, message)
+}
+
 pub(super) fn check_framework_update(old: &FrameworkInfo, new: &FrameworkInfo) -> Result {
     require(old.principal == new.principal, "Changing framework's principal is not allowed.")?;
     require(old.user == new.user, "Updating 'FrameworkInfo.user' is unsupported")?;
@@ -127,8 +134,14 @@ pub(super) struct Conversion {
     pub to: Resources,
 }
 
-/// `role` is the offer's role, or `None` for an operator's call. `total` is all of the agent's resources.
-pub(super) fn convert(operation: Operation, role: Option<&str>, total: &Resources) -> Result<Conversion> {
+/// `role` is the offer's role, or `None` for an operator's call. `total` is all of the agent's resources. If the caller
+/// has a `principal`, what it reserves or creates must name it.
+pub(super) fn convert(
+    operation: Operation,
+    role: Option<&str>,
+    principal: Option<&str>,
+    total: &Resources,
+) -> Result<Conversion> {
     use operation::Type;
     let checked = |mut list: Vec<Resource>| -> Result<Resources> {
         require(!list.is_empty(), "The operation names no resources")?;
@@ -145,6 +158,7 @@ pub(super) fn convert(operation: Operation, role: Option<&str>, total: &Resource
             let to = checked(reserve.resources)?;
             let is_own = role.is_none() || to.iter().all(|it| it.reserved_role() == role);
             require(is_own, "A framework can reserve only for the role that it was offered resources in")?;
+            check_owner(&to, reserver, principal)?;
             (unreserved(&to)?, to)
         }
         Type::Unreserve => {
@@ -156,6 +170,7 @@ pub(super) fn convert(operation: Operation, role: Option<&str>, total: &Resource
         Type::Create => {
             let to = checked(operation.create.ok_or_else(missing)?.volumes)?;
             check_unique_volumes(total.iter().chain(to.iter()))?;
+            check_owner(&to, creator, principal)?;
             (underlying_disk(&to)?, to)
         }
         Type::Destroy => {
@@ -180,6 +195,21 @@ pub(super) fn convert(operation: Operation, role: Option<&str>, total: &Resource
         _ => return Err(invalid(format!("The local Mesos does not implement {}", kind.as_str_name()))),
     };
     Ok(Conversion { from, to })
+}
+
+pub(super) fn reserver(resource: &Resource) -> Option<&str> {
+    resource.reservations.last()?.principal.as_deref()
+}
+
+pub(super) fn creator(volume: &Resource) -> Option<&str> {
+    volume.disk.as_ref()?.persistence.as_ref()?.principal.as_deref()
+}
+
+fn check_owner(made: &Resources, owner: fn(&Resource) -> Option<&str>, principal: Option<&str>) -> Result {
+    let Some(principal) = principal else { return Ok(()) };
+    let message =
+        format_args!("The operation was attempted by principal '{principal}', which its resources do not name");
+    require(made.iter().all(|resource| owner(resource) == Some(principal)), message)
 }
 
 fn unreserved(reserved: &Resources) -> Result<Resources> {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use mesolet_local::{Agent, AgentSettings, Master, MasterTimeouts, ServerSettings};
+use mesolet_local::{Agent, AgentSettings, Master, MasterSettings, MasterTimeouts, ServerSettings};
 use mesolet_proto::Encoding;
 use mesolet_proto::client::{ClientEvent, MasterClient, SchedulerClient, Settings};
 use mesolet_proto::v1::scheduler::{Event, call};
@@ -73,7 +73,9 @@ pub(crate) struct TestCluster {
 pub(crate) async fn start_master(dir: &Path, listen: SocketAddr, adjust: impl FnOnce(&mut MasterTimeouts)) -> Master {
     let mut timeouts = MasterTimeouts { allocation_interval: Duration::from_millis(50), ..Default::default() };
     adjust(&mut timeouts);
-    Master::start(&ServerSettings::new(dir.to_owned(), listen), timeouts).await.unwrap()
+    Master::start(&ServerSettings::new(dir.to_owned(), listen), &MasterSettings { timeouts, ..Default::default() })
+        .await
+        .unwrap()
 }
 
 /// Each master and agent gets its own loopback address, so that no other test can take its port while it restarts.

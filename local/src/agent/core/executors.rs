@@ -15,7 +15,7 @@ use mesolet_proto::v1::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Action, AgentCore, AgentState, DirtyRecord, ExecutorKey};
+use super::{Action, AgentCore, AgentState, Completed, DirtyRecord, ExecutorKey};
 use crate::agent::process::{ProcessIdentity, UNKNOWN_STATUS};
 use crate::driver::{ConnectionId, Time};
 use crate::link::{Launch, ToMaster};
@@ -196,10 +196,15 @@ impl AgentCore {
         }
     }
 
-    pub(crate) fn volumes_of(&self, key: &ExecutorKey) -> Vec<Resource> {
+    /// What the executor's container holds: the executor's own resources, and those of its live tasks.
+    pub(super) fn resources_of(&self, key: &ExecutorKey) -> impl Iterator<Item = &Resource> {
         let own = self.executors.get(key).into_iter().flat_map(|executor| &executor.info.resources);
         let tasks = self.tasks_of(key).filter(|task| !task.state().is_terminal()).flat_map(|task| &task.resources);
-        own.chain(tasks).filter(|resource| volume_id(resource).is_some()).cloned().collect()
+        own.chain(tasks)
+    }
+
+    pub(crate) fn volumes_of(&self, key: &ExecutorKey) -> Vec<Resource> {
+        self.resources_of(key).filter(|resource| volume_id(resource).is_some()).cloned().collect()
     }
 
     /// If two volumes conflict, destroys the executor and returns false.
@@ -332,8 +337,9 @@ impl AgentCore {
         if done && let Some(executor) = self.executors.remove(key) {
             self.actions.extend(executor.stream.map(|(connection, _)| Action::Close(connection)));
             self.dirty.insert(DirtyRecord::Executor(key.clone(), executor.container));
-            push_bounded(&mut self.completed_executors, executor.info, MAX_COMPLETED);
-            self.draining.take_if(|_| self.executors.is_empty());
+            let completed = Completed { item: executor.info, framework_user: executor.framework.user };
+            push_bounded(&mut self.completed_executors, completed, MAX_COMPLETED);
+            self.finish_drain();
         }
     }
 

@@ -2,15 +2,13 @@
 
 use mesolet_proto::v1::executor::{Event, event};
 use mesolet_proto::v1::task_status::Reason;
-use mesolet_proto::v1::{
-    DrainConfig, ExecutorInfo, FrameworkId, FrameworkInfo, KillPolicy, Resource, TaskInfo, TaskState,
-};
+use mesolet_proto::v1::{ExecutorInfo, FrameworkId, FrameworkInfo, Resource, TaskInfo, TaskState};
 
 use super::executors::ExecutorState;
 use super::{Action, AgentCore, AgentState, DirtyRecord, Executor, ExecutorKey, TrackedTask};
 use crate::driver::ConnectionId;
 use crate::link::{Launch, Registered, ToAgent, ToMaster};
-use crate::tasks::{MAX_COMPLETED, StatusTemplate, framework_id_of, push_bounded, volume_id};
+use crate::tasks::{StatusTemplate, framework_id_of, volume_id};
 
 impl AgentCore {
     pub(crate) fn handle_master_message(&mut self, link: ConnectionId, message: ToAgent) {
@@ -80,9 +78,9 @@ impl AgentCore {
             (Some(_), true) => Some("Master wants to launch executor, but one already exists"),
             (Some(_), false) => Some("Executor terminating"),
         };
-        if let Some(drop_message) = drop_message {
-            let reason = self.draining.map_or(Reason::ExecutorTerminated, |_| Reason::AgentDraining);
-            let template = StatusTemplate::dropped(framework, reason, drop_message);
+        let reason = self.draining.map_or(Reason::ExecutorTerminated, |_| Reason::AgentDraining);
+        let dropped = drop_message.map(|message| StatusTemplate::dropped(framework, reason, message));
+        if let Some(template) = self.launch_denial(&launch).or(dropped) {
             launch.tasks.iter().for_each(|task| self.generate_update(framework, &task.task_id, &template));
             if matches!(executor_state, None | Some(ExecutorState::Terminated)) {
                 self.send_to_master(ToMaster::Exited { framework: key.0, executor: key.1, status: -1 });
@@ -112,7 +110,7 @@ impl AgentCore {
         }
     }
 
-    fn kill(&mut self, framework: &FrameworkInfo, kill: event::Kill) {
+    pub(super) fn kill(&mut self, framework: &FrameworkInfo, kill: event::Kill) {
         let tracked = self.tasks.get(&(framework_id_of(framework), kill.task_id.clone()));
         let owner = tracked.and_then(TrackedTask::executor_key);
         let Some((key, executor)) = owner.and_then(|key| Some((key.clone(), self.executors.get_mut(&key)?))) else {
@@ -145,10 +143,10 @@ impl AgentCore {
 
     /// The framework's tasks get no more status updates, since no scheduler is left to receive them.
     pub(super) fn shut_down_framework(&mut self, framework: &FrameworkId) {
-        for (key, tracked) in self.tasks.extract_if(.., |key, _| key.0 == *framework) {
+        for (key, tracked) in self.tasks.extract_if(.., |key, _| key.0 == *framework).collect::<Vec<_>>() {
             self.dirty.insert(DirtyRecord::Task(key, tracked.record));
             if let Some(task) = tracked.task {
-                push_bounded(&mut self.completed_tasks, task, MAX_COMPLETED);
+                self.add_completed_task(task);
             }
         }
         let keys: Vec<ExecutorKey> = self.executors.keys().filter(|key| key.0 == *framework).cloned().collect();
@@ -166,22 +164,6 @@ impl AgentCore {
             }
         }
         self.dirty.insert(DirtyRecord::Agent);
-    }
-
-    fn drain(&mut self, config: DrainConfig) {
-        let live = self.tasks.values().filter_map(|tracked| {
-            let task = tracked.task.as_ref().filter(|task| !task.state().is_terminal())?;
-            let asked = task.kill_policy.and_then(|policy| policy.grace_period);
-            let grace_period = asked.into_iter().chain(config.max_grace_period).min_by_key(|grace| grace.nanoseconds);
-            let kill_policy = config.max_grace_period.map(|_| KillPolicy { grace_period });
-            let framework = self.executors.get(&tracked.executor_key()?)?.framework.clone();
-            Some((framework, event::Kill { task_id: task.task_id.clone(), kill_policy }))
-        });
-        let kills: Vec<_> = live.collect();
-        self.draining = (!self.executors.is_empty()).then_some(config);
-        for (framework, kill) in kills {
-            self.kill(&framework, kill);
-        }
     }
 }
 

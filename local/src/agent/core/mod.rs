@@ -5,9 +5,15 @@
 //! | `master_messages` | Launches, kills and the master's other messages. |
 //! | `executors` | An executor's calls, and its life from launch to exit; tasks with no executor of their own. |
 //! | `updates` | Status updates, retried in order until acknowledged. |
+//! | `drain` | Draining. |
+//! | `limits` | The limits on disk and ports. |
+//! | `authorize` | Who may act as an executor, launch a task or read a sandbox. |
 //! | `views` | The operator API's responses. |
 
+mod authorize;
+mod drain;
 mod executors;
+mod limits;
 mod master_messages;
 mod updates;
 mod views;
@@ -23,10 +29,10 @@ use mesolet_proto::v1::{
 use uuid::Uuid;
 
 use self::executors::ExecutorState;
-use super::{AgentSettings, AgentTimeouts};
+use super::settings::{AgentPolicy, AgentSettings, AgentTimeouts};
 use crate::driver::{ConnectionId, Time};
 use crate::link::{Registration, ToMaster};
-use crate::tasks::framework_id_of;
+use crate::tasks::{MAX_COMPLETED, framework_id_of, push_bounded};
 
 pub(super) use self::executors::Executor;
 pub(super) use self::updates::TrackedTask;
@@ -72,10 +78,17 @@ pub(super) enum AgentState {
     Terminating,
 }
 
+/// An executor or a task that has ended, with what decides who may see it.
+struct Completed<T> {
+    item: T,
+    framework_user: String,
+}
+
 pub(super) struct AgentCore {
     now: Time,
     random: fastrand::Rng,
     pub timeouts: AgentTimeouts,
+    pub policy: AgentPolicy,
     pub executor_environment: BTreeMap<String, String>,
     pub info: AgentInfo,
     pub address: SocketAddr,
@@ -86,21 +99,29 @@ pub(super) struct AgentCore {
     pub shutdown_reason: Option<String>,
     ping_timeout: Duration,
     /// Set until the last executor is gone, even if the master reactivates the agent meanwhile.
-    draining: Option<DrainConfig>,
+    pub draining: Option<DrainConfig>,
     pub executors: BTreeMap<ExecutorKey, Executor>,
     pub tasks: BTreeMap<TaskKey, TrackedTask>,
-    completed_executors: VecDeque<ExecutorInfo>,
-    completed_tasks: VecDeque<Task>,
+    completed_executors: VecDeque<Completed<ExecutorInfo>>,
+    completed_tasks: VecDeque<Completed<Task>>,
     dirty: BTreeSet<DirtyRecord>,
     actions: VecDeque<Action>,
 }
 
 impl AgentCore {
-    pub(super) fn new(info: AgentInfo, address: SocketAddr, settings: &AgentSettings, now: Time, seed: u64) -> Self {
+    pub(super) fn new(
+        info: AgentInfo,
+        address: SocketAddr,
+        settings: &AgentSettings,
+        policy: AgentPolicy,
+        now: Time,
+        seed: u64,
+    ) -> Self {
         Self {
             now,
             random: fastrand::Rng::with_seed(seed),
             timeouts: settings.timeouts,
+            policy,
             executor_environment: settings.executor_environment.clone(),
             resources: info.resources.clone(),
             info,
@@ -140,6 +161,7 @@ impl AgentCore {
             }
             self.executors.insert(key, executor);
         }
+        self.finish_drain();
     }
 
     pub(super) fn handle_timeout(&mut self, now: Time) {
@@ -148,6 +170,10 @@ impl AgentCore {
             AgentState::Recovering(until) if until <= now => {
                 self.state = AgentState::Disconnected;
                 self.destroy_unregistered_executors();
+                // The kills of a drain may have been lost with the earlier agent process.
+                if let Some(config) = self.draining {
+                    self.drain(config);
+                }
             }
             AgentState::Registering(link, again) if again <= now => self.handle_connected(link),
             AgentState::Running(link, ping_deadline) if ping_deadline <= now => {
@@ -190,6 +216,7 @@ impl AgentCore {
         let registration = Registration {
             info: self.info.clone(),
             address: self.address,
+            credential: self.policy.credential.clone(),
             resources: self.resources.clone(),
             frameworks: frameworks.into_values().collect(),
             executors: running.map(|executor| executor.info.clone()).collect(),
@@ -243,6 +270,11 @@ impl AgentCore {
         if let AgentState::Running(link, _) = self.state {
             self.actions.push_back(Action::ToMaster(link, message));
         }
+    }
+
+    fn add_completed_task(&mut self, task: Task) {
+        let framework_user = self.framework_user(&task.framework_id).unwrap_or_default().to_owned();
+        push_bounded(&mut self.completed_tasks, Completed { item: task, framework_user }, MAX_COMPLETED);
     }
 
     fn uuid(&mut self) -> Uuid {

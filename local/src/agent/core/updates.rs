@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mesolet_proto::v1::executor::{Event, event};
 use mesolet_proto::v1::network_info::IpAddress;
-use mesolet_proto::v1::task_status::{Reason, Source};
+use mesolet_proto::v1::task_status::Source;
 use mesolet_proto::v1::{
     ExecutorId, FrameworkId, FrameworkInfo, NetworkInfo, Task, TaskId, TaskInfo, TaskState, TaskStatus,
 };
@@ -16,9 +16,7 @@ use super::executors::ExecutorState;
 use super::{Action, AgentCore, AgentState, DirtyRecord, ExecutorKey, TaskKey};
 use crate::driver::Time;
 use crate::link::{ToMaster, Update};
-use crate::tasks::{
-    MAX_COMPLETED, StatusTemplate, framework_id_of, push_bounded, record_status, staging_task, state_or_lost,
-};
+use crate::tasks::{StatusTemplate, framework_id_of, record_status, staging_task};
 
 const FIRST_RETRY: Duration = Duration::from_secs(10);
 const MAX_RETRY: Duration = Duration::from_mins(10);
@@ -144,14 +142,7 @@ impl AgentCore {
             }
         }
         let releases_volumes = container.is_some() && status.state().is_terminal();
-        if let Some(drain) = self.draining
-            && matches!(status.state(), TaskState::TaskKilling | TaskState::TaskKilled)
-        {
-            status.set_reason(Reason::AgentDraining);
-            if drain.mark_gone() && state_or_lost(framework, TaskState::TaskGoneByOperator) != TaskState::TaskLost {
-                status.set_state(TaskState::TaskGoneByOperator);
-            }
-        }
+        self.rewrite_for_drain(framework, &mut status);
 
         tracing::debug!(task = %status.task_id, state = status.state().as_str_name(), "status update");
         let received = self.now.as_secs_f64();
@@ -207,7 +198,7 @@ impl AgentCore {
         }
         let executor_key = tracked.executor_key();
         if let Some(task) = self.tasks.remove(key).and_then(|tracked| tracked.task) {
-            push_bounded(&mut self.completed_tasks, task, MAX_COMPLETED);
+            self.add_completed_task(task);
         }
         if let Some(executor_key) = executor_key {
             self.remove_executor_if_done(&executor_key);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use http::StatusCode;
 use mesolet_proto::v1::offer::Operation;
 use mesolet_proto::v1::offer::operation::Type;
 use mesolet_proto::v1::scheduler::call::reconcile_operations;
@@ -13,8 +14,10 @@ use mesolet_proto::v1::{
 };
 
 use super::allocate::OutstandingOffer;
+use super::authorize::authorize_operation;
 use super::frameworks::PendingOperation;
 use super::{Action, MasterCore};
+use crate::auth::Approver;
 use crate::link::{Launch, ToAgent};
 use crate::master::validate::{Conversion, LaunchContext, check_group, check_single, convert, normalize_launch};
 use crate::tasks::{StatusTemplate, staging_task};
@@ -38,10 +41,18 @@ impl MasterCore {
             // An error in the operation as a whole fails each of its tasks.
             let checked = normalize_launch(&mut tasks, group.as_mut(), &offer.role)
                 .and_then(|()| require(!has_id, "The `id` field cannot be set on a launch"));
-            let reason = if group.is_some() { Reason::TaskGroupInvalid } else { Reason::TaskInvalid };
             let batches = if group.is_some() { vec![tasks] } else { tasks.into_iter().map(|it| vec![it]).collect() };
             for mut tasks in batches.into_iter().filter(|tasks| !tasks.is_empty()) {
-                if let Err(error) = checked.clone().and_then(|()| self.launch(&mut offer, &mut tasks, group.as_ref())) {
+                let authorize =
+                    |()| self.frameworks.get(id).map_or(Ok(()), |it| self.authorize_launch(&it.info, &tasks));
+                let allowed = checked.clone().and_then(authorize);
+                if let Err(error) = allowed.and_then(|()| self.launch(&mut offer, &mut tasks, group.as_ref())) {
+                    let reason = match (error.0, &group) {
+                        (StatusCode::FORBIDDEN, Some(_)) => Reason::TaskGroupUnauthorized,
+                        (StatusCode::FORBIDDEN, None) => Reason::TaskUnauthorized,
+                        (_, Some(_)) => Reason::TaskGroupInvalid,
+                        (_, None) => Reason::TaskInvalid,
+                    };
                     let template = StatusTemplate::new(TaskState::TaskError, reason, error.to_string());
                     self.reject_tasks(id, &tasks, &template);
                 }
@@ -126,9 +137,12 @@ impl MasterCore {
     }
 
     fn apply_operation(&mut self, offer: &mut OutstandingOffer, operation: Operation) {
-        let operation_id = operation.id.clone();
+        let Some(framework) = self.frameworks.get(&offer.framework) else { return };
+        let approver = Approver::of_framework(&self.policy.acls, &framework.info);
+        let (operation_id, kind) = (operation.id.clone(), operation.r#type());
         let total = self.agents.get(&offer.agent).map(|agent| agent.total.clone()).unwrap_or_default();
-        let conversion = match convert(operation, Some(&offer.role), &total) {
+        let converted = convert(operation, Some(&offer.role), approver.principal.as_deref(), &total);
+        let conversion = match converted.and_then(|it| authorize_operation(&approver, kind, &it).map(|()| it)) {
             Ok(conversion) => conversion,
             Err(cause) => return self.drop_operation(&offer.framework, operation_id, cause.to_string()),
         };

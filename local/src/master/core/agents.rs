@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::maintenance::InverseOfferStatus;
 use mesolet_proto::v1::master::event::{AgentAdded, AgentRemoved, Type};
 use mesolet_proto::v1::scheduler::event::Failure;
 use mesolet_proto::v1::scheduler::{Event, event};
@@ -25,6 +26,8 @@ pub(super) struct RegisteredAgent {
     /// All of the agent's resources, with reservations and volumes, and with no allocation role.
     pub total: Resources,
     pub executors: BTreeMap<(FrameworkId, ExecutorId), ExecutorInfo>,
+    /// Each framework's latest answer to an inverse offer.
+    pub inverse_offer_statuses: BTreeMap<FrameworkId, InverseOfferStatus>,
     pub registered: Time,
     pub reregistered: Option<Time>,
     pub ping_at: Time,
@@ -89,6 +92,9 @@ impl MasterCore {
     }
 
     fn register(&mut self, link: ConnectionId, mut registration: Registration) {
+        if let Err(refusal) = self.authorize_agent(&registration) {
+            return tracing::warn!(address = %registration.address, "ignoring an agent's registration: {refusal}");
+        }
         let shutdown_reason = match &registration.info.id {
             Some(id) if self.registry.gone.contains(&id.value) => Some("Agent has been marked gone"),
             _ if self.is_down(&registration.info, registration.address) => Some("Machine is `DOWN`"),
@@ -123,6 +129,7 @@ impl MasterCore {
             link: Some(link),
             total: registration.resources.into(),
             executors: executors.filter(|(key, _)| self.frameworks.contains_key(&key.0)).collect(),
+            inverse_offer_statuses: known.as_ref().map(|it| it.inverse_offer_statuses.clone()).unwrap_or_default(),
             registered: known.as_ref().map_or(self.now, |known| known.registered),
             reregistered: is_reregistration.then_some(self.now),
             ping_at: self.now,
@@ -145,6 +152,7 @@ impl MasterCore {
         self.send_to_agent(&id, ToAgent::Registered(Registered { id: id.clone(), silence_limit, missing }));
         messages.extend(self.registry.draining.get(&id.value).map(|drain| ToAgent::Drain(drain.config)));
         messages.into_iter().for_each(|message| self.send_to_agent(&id, message));
+        self.finish_drain(&id);
     }
 
     /// Returns the messages that bring the agent up to date about these frameworks.

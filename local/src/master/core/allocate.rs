@@ -8,7 +8,7 @@ use mesolet_proto::v1::framework_info::capability::Type as Capability;
 use mesolet_proto::v1::resource::AllocationInfo;
 use mesolet_proto::v1::scheduler::attribute_constraint::selector::PseudoattributeType;
 use mesolet_proto::v1::scheduler::{AttributeConstraint, Event, call, event};
-use mesolet_proto::v1::{AgentId, AgentInfo, Filters, FrameworkId, Offer, OfferId, Resource};
+use mesolet_proto::v1::{AgentId, AgentInfo, DomainInfo, Filters, FrameworkId, Offer, OfferId, Resource};
 
 use super::MasterCore;
 use super::frameworks::{Framework, OfferFilter};
@@ -153,10 +153,12 @@ impl MasterCore {
             let mut groups = constraints.groups.iter();
             groups.any(|group| group.attribute_constraints.iter().all(|it| satisfies(&agent.info, it)))
         });
-        let gpus_fit = agent.total.scalar("gpus") == Scalar::ZERO || has(Capability::GpuResources);
+        let needs_gpus = self.policy.filter_gpu_resources && agent.total.scalar("gpus") > Scalar::ZERO;
+        let is_remote = region(&agent.info.domain).is_some_and(|own| Some(own) != region(&self.policy.domain));
+        let is_capable = (!needs_gpus || has(Capability::GpuResources)) && (!is_remote || has(Capability::RegionAware));
         let mut filters = framework.filters.iter().filter(|filter| filter.role == role && filter.agent == *id);
         let is_filtered = filters.any(|filter| filter.refused.contains(&usable));
-        (meets_constraints && gpus_fit && is_allocatable(&usable, framework, role) && !is_filtered).then_some(usable)
+        (meets_constraints && is_capable && is_allocatable(&usable, framework, role) && !is_filtered).then_some(usable)
     }
 
     /// The offer as the framework sees it, in the resource format that its capabilities call for.
@@ -261,11 +263,22 @@ fn is_allocatable(resources: &Resources, framework: &Framework, role: &str) -> b
     !resources.is_empty() && (minimums.is_empty() || met)
 }
 
+fn region(domain: &Option<DomainInfo>) -> Option<&str> {
+    Some(&domain.as_ref()?.fault_domain.as_ref()?.region.name)
+}
+
 fn satisfies(agent: &AgentInfo, AttributeConstraint { selector, predicate }: &AttributeConstraint) -> bool {
     // The inner `None` is an attribute that is not of type text. As in Mesos, it satisfies every text predicate.
     let value: Option<Option<&str>> = match &selector.attribute_name {
         Some(name) => agent.attributes.iter().find(|it| it.name == *name).map(|it| Some(&*it.text.as_ref()?.value)),
-        None => (selector.pseudoattribute_type() == PseudoattributeType::Hostname).then_some(Some(&agent.hostname)),
+        None => match selector.pseudoattribute_type() {
+            PseudoattributeType::Hostname => Some(Some(&agent.hostname)),
+            PseudoattributeType::Region => region(&agent.domain).map(Some),
+            PseudoattributeType::Zone => {
+                agent.domain.as_ref().and_then(|it| Some(Some(&*it.fault_domain.as_ref()?.zone.name)))
+            }
+            PseudoattributeType::Unknown => None,
+        },
     };
     match (&predicate.text_equals, &predicate.text_not_equals) {
         (Some(wanted), _) => value.is_some_and(|text| text.is_none_or(|text| text == wanted.value)),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::maintenance::inverse_offer_status::Status;
 use mesolet_proto::v1::master::event::{FrameworkAdded, FrameworkRemoved, FrameworkUpdated};
 use mesolet_proto::v1::scheduler::{Call, Event, OfferConstraints, call, event};
 use mesolet_proto::v1::task_status::Reason;
@@ -15,7 +16,7 @@ use mesolet_proto::v1::{
 use super::{Action, HEARTBEAT_INTERVAL, MasterCore};
 use crate::driver::{ConnectionId, Time};
 use crate::link::ToAgent;
-use crate::master::validate::{check_framework, check_framework_update, roles, within};
+use crate::master::validate::{check_framework, check_framework_update, check_principal, roles, within};
 use crate::tasks::{StatusTemplate, framework_id_of, push_bounded};
 use crate::wire::{Result, check_uuid, forbidden, invalid, not_implemented, require, required};
 
@@ -94,12 +95,13 @@ impl MasterCore {
     fn add_framework(&mut self, stream: SchedulerStream, subscribe: call::Subscribe) -> Result {
         let (mut info, constraints) = (subscribe.framework_info, subscribe.offer_constraints.unwrap_or_default());
         check_framework(&info, &subscribe.suppressed_roles, &constraints)?;
+        require(!self.is_removed(&framework_id_of(&info)), "Framework has been removed")?;
+        self.authorize_framework(&info)?;
         if framework_id_of(&info).value.is_empty() {
             info.id = Some(format!("{}-{:04}", self.info.id, self.next_framework).into());
             self.next_framework += 1;
         }
         let id = framework_id_of(&info);
-        require(!self.is_removed(&id), "Framework has been removed")?;
         let known = self.frameworks.get(&id).map(|known| &known.info);
         if let Some(known) = known {
             (info.user, info.checkpoint) = (known.user.clone(), known.checkpoint);
@@ -158,11 +160,17 @@ impl MasterCore {
     }
 
     /// Handles any of a scheduler's calls but `SUBSCRIBE`.
-    pub(crate) fn handle_call(&mut self, call: Call, stream_id: Option<&str>) -> Result<StatusCode> {
+    pub(crate) fn handle_call(
+        &mut self,
+        call: Call,
+        stream_id: Option<&str>,
+        principal: Option<&str>,
+    ) -> Result<StatusCode> {
         use call::Type;
         let kind = call.r#type();
         let id = &required(call.framework_id, "framework_id")?;
         let framework = self.frameworks.get(id).ok_or(invalid("Framework cannot be found"))?;
+        principal.into_iter().try_for_each(|principal| check_principal(&framework.info, principal))?;
         let stream = framework.stream.as_ref().ok_or(forbidden("Framework is not subscribed"))?;
         require(stream_id.is_some(), "All non-subscribe calls should include the 'Mesos-Stream-Id' header")?;
         let message = format_args!("The stream ID didn't match the one currently associated with framework ID {id}");
@@ -192,17 +200,18 @@ impl MasterCore {
             Type::Request => _ = required(call.request, "request")?,
             Type::AcceptInverseOffers => {
                 let answer = required(call.accept_inverse_offers, "accept_inverse_offers")?;
-                self.resolve_inverse_offers(&answer.inverse_offer_ids, answer.filters);
+                self.resolve_inverse_offers(&answer.inverse_offer_ids, Status::Accept, answer.filters);
             }
             Type::DeclineInverseOffers => {
                 let answer = required(call.decline_inverse_offers, "decline_inverse_offers")?;
-                self.resolve_inverse_offers(&answer.inverse_offer_ids, answer.filters);
+                self.resolve_inverse_offers(&answer.inverse_offer_ids, Status::Decline, answer.filters);
             }
             Type::AcknowledgeOperationStatus => {
                 let acknowledge = required(call.acknowledge_operation_status, "acknowledge_operation_status")?;
                 check_uuid(&acknowledge.uuid)?;
-                required(acknowledge.agent_id.as_ref(), "agent_id")?;
+                let agent = required(acknowledge.agent_id.as_ref(), "agent_id")?;
                 self.acknowledge_operation(id, &acknowledge);
+                self.finish_drain(agent);
             }
             Type::ReconcileOperations => {
                 self.reconcile_operations(id, required(call.reconcile_operations, "reconcile_operations")?.operations);
@@ -223,6 +232,7 @@ impl MasterCore {
         };
         let checked = check_framework(&info, &update.suppressed_roles, &constraints);
         within("FrameworkInfo update is not valid", checked.and_then(|()| check_framework_update(old, &info)))?;
+        self.authorize_framework(&info)?;
         let changed = *old != info;
         self.set_framework_info(info, update.suppressed_roles, constraints);
         if changed {
@@ -280,6 +290,5 @@ impl MasterCore {
         self.send_to_operators(master::event::Type::FrameworkRemoved, event);
         let framework = Framework { unregistered: self.now, ..framework };
         push_bounded(&mut self.completed_frameworks, framework, MAX_COMPLETED_FRAMEWORKS);
-        self.finish_drains();
     }
 }

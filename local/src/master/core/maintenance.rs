@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use mesolet_proto::v1::maintenance::{Schedule, Window};
+use mesolet_proto::v1::maintenance::cluster_status::DrainingMachine;
+use mesolet_proto::v1::maintenance::inverse_offer_status::Status;
+use mesolet_proto::v1::maintenance::{ClusterStatus, InverseOfferStatus, Schedule, Window};
 use mesolet_proto::v1::master::call;
 use mesolet_proto::v1::scheduler::{Event, event};
 use mesolet_proto::v1::{
@@ -11,9 +13,10 @@ use mesolet_proto::v1::{
     Unavailability,
 };
 
-use super::MasterCore;
 use super::agents::{AgentRemoval, RegisteredAgent};
 use super::allocate::filter_duration;
+use super::{MasterCore, time_info};
+use crate::auth::{Approver, Permission};
 use crate::link::ToAgent;
 use crate::wire::{Result, require};
 
@@ -69,7 +72,7 @@ impl MasterCore {
         }
     }
 
-    pub(super) fn update_schedule(&mut self, schedule: Schedule) -> Result {
+    pub(super) fn update_schedule(&mut self, approver: &Approver, schedule: Schedule) -> Result {
         let scheduled = machines(schedule.windows.iter().flat_map(|window| &window.machine_ids))?;
         for window in &schedule.windows {
             let is_negative = window.unavailability.duration.is_some_and(|it| it.nanoseconds < 0);
@@ -78,21 +81,27 @@ impl MasterCore {
         }
         let keeps_down = self.registry.down.iter().all(|id| scheduled.contains(&machine(id)));
         require(keeps_down, "A machine is deactivated and cannot be removed from the schedule")?;
+        // Mesos asks about each machine of the new schedule, so anyone may replace the schedule with an empty one.
+        if !scheduled.is_empty() {
+            approver.require(Permission::UpdateMaintenanceSchedules, None)?;
+        }
         let affected = &self.scheduled() | &scheduled;
         self.registry_mut().schedule = schedule;
         for agent in self.agents_on(&affected) {
             self.rescind_agent_offers(&agent);
             self.frameworks.values_mut().for_each(|framework| _ = framework.inverse_filters.remove(&agent));
+            self.agents.entry(agent).and_modify(|agent| agent.inverse_offer_statuses.clear());
             self.allocate_now = true;
         }
         Ok(())
     }
 
-    pub(super) fn start_maintenance(&mut self, ids: Vec<MachineId>) -> Result {
+    pub(super) fn start_maintenance(&mut self, approver: &Approver, ids: Vec<MachineId>) -> Result {
         let named = machines(&ids)?;
         let is_scheduled = !named.is_empty() && named.is_subset(&self.scheduled());
         let is_up = is_scheduled && named.is_disjoint(&machines(&self.registry.down)?);
         require(is_up, "Only machines that are in the schedule and not DOWN can be brought down")?;
+        approver.require(Permission::StartMaintenances, None)?;
         self.registry_mut().down.extend(ids);
         for agent in self.agents_on(&named) {
             self.remove_agent(&agent, AgentRemoval::Removed, "Operator initiated 'Machine DOWN'");
@@ -100,15 +109,27 @@ impl MasterCore {
         Ok(())
     }
 
-    pub(super) fn stop_maintenance(&mut self, ids: &[MachineId]) -> Result {
+    pub(super) fn stop_maintenance(&mut self, approver: &Approver, ids: &[MachineId]) -> Result {
         let named = machines(ids)?;
         let is_down = !named.is_empty() && named.is_subset(&machines(&self.registry.down)?);
         require(is_down, "Only machines in DOWN mode can be brought up")?;
+        approver.require(Permission::StopMaintenances, None)?;
         let (registry, other) = (self.registry_mut(), |id: &MachineId| !named.contains(&machine(id)));
         registry.down.retain(other);
         registry.schedule.windows.iter_mut().for_each(|window| window.machine_ids.retain(other));
         registry.schedule.windows.retain(|window| !window.machine_ids.is_empty());
         Ok(())
+    }
+
+    pub(super) fn maintenance_status(&self) -> ClusterStatus {
+        let scheduled = self.registry.schedule.windows.iter().flat_map(|window| &window.machine_ids);
+        let up = scheduled.filter(|id| self.registry.down.iter().all(|down| machine(down) != machine(id)));
+        let draining = up.map(|id| {
+            let agents = self.agents.values().filter(|agent| machine_of(&agent.info, agent.address) == machine(id));
+            let statuses = agents.flat_map(|agent| agent.inverse_offer_statuses.values()).cloned().collect();
+            DrainingMachine { id: id.clone(), statuses }
+        });
+        ClusterStatus { draining_machines: draining.collect(), down_machines: self.registry.down.clone() }
     }
 
     /// Sends one to each framework that uses or is offered an agent with scheduled maintenance.
@@ -138,8 +159,13 @@ impl MasterCore {
     }
 
     /// Accepting and declining have the same effect: the response is only advice to the operator.
-    pub(super) fn resolve_inverse_offers(&mut self, ids: &[OfferId], filters: Option<Filters>) {
+    pub(super) fn resolve_inverse_offers(&mut self, ids: &[OfferId], answer: Status, filters: Option<Filters>) {
         for offer in ids.iter().filter_map(|id| self.inverse_offers.remove(id)) {
+            if let Some(agent) = offer.agent_id.as_ref().and_then(|id| self.agents.get_mut(id)) {
+                let (framework_id, timestamp) = (offer.framework_id.clone(), time_info(self.now));
+                let status = InverseOfferStatus { status: answer.into(), framework_id, timestamp };
+                agent.inverse_offer_statuses.insert(offer.framework_id.clone(), status);
+            }
             if let Some(framework) = self.frameworks.get_mut(&offer.framework_id) {
                 let until = filter_duration(filters).map(|duration| self.now + duration);
                 framework.inverse_filters.extend(offer.agent_id.zip(until));
@@ -165,10 +191,14 @@ impl MasterCore {
         require(self.registry_mut().deactivated.remove(&agent.value), "Agent is not deactivated")
     }
 
-    pub(super) fn drain(&mut self, drain: call::DrainAgent) -> Result {
+    pub(super) fn drain(&mut self, approver: &Approver, drain: call::DrainAgent) -> Result {
         let id = &drain.agent_id;
         let unavailability = self.agents.get(id).and_then(|agent| self.unavailability(agent));
         require(unavailability.is_none(), "Agent is part of a maintenance schedule")?;
+        approver.require(Permission::DrainAgents, None)?;
+        if drain.mark_gone() {
+            approver.require(Permission::MarkAgentsGone, None)?;
+        }
         self.deactivate(id)?;
         let max_grace_period = drain.max_grace_period.map(|grace| DurationInfo {
             nanoseconds: grace.seconds().saturating_mul(1_000_000_000).saturating_add(grace.nanos().into()),
@@ -176,21 +206,24 @@ impl MasterCore {
         let config = DrainConfig { max_grace_period, mark_gone: Some(drain.mark_gone()) };
         self.registry_mut().draining.insert(id.value.clone(), DrainInfo { state: DrainState::Draining.into(), config });
         self.send_to_agent(id, ToAgent::Drain(config));
-        self.finish_drains();
+        self.finish_drain(id);
         Ok(())
     }
 
-    pub(super) fn finish_drains(&mut self) {
-        let draining = self.registry.draining.iter().filter(|(_, drain)| drain.state() == DrainState::Draining);
-        for (id, mut drain) in draining.map(|(id, drain)| (AgentId::new(id), *drain)).collect::<Vec<_>>() {
-            if !self.agents.contains_key(&id) || self.tasks_on(&id).next().is_some() {
-                continue;
-            }
-            drain.set_state(DrainState::Drained);
-            self.registry_mut().draining.insert(id.value.clone(), drain);
-            if drain.config.mark_gone() {
-                self.remove_agent(&id, AgentRemoval::Gone, "Agent has been marked gone");
-            }
+    /// Ends the agent's drain if no task or operation is left on it. Executors do not count here, though they do on the
+    /// agent. Mesos checks only at `DRAIN_AGENT`, an acknowledgement or a registration, and so not after a teardown.
+    pub(super) fn finish_drain(&mut self, id: &AgentId) {
+        let Some(mut drain) = self.registry.draining.get(&id.value).copied() else { return };
+        let mut operations = self.frameworks.values().flat_map(|framework| framework.pending_operations.values());
+        let is_busy =
+            self.tasks_on(id).next().is_some() || operations.any(|it| it.status.agent_id.as_ref() == Some(id));
+        if drain.state() != DrainState::Draining || !self.agents.contains_key(id) || is_busy {
+            return;
+        }
+        drain.set_state(DrainState::Drained);
+        self.registry_mut().draining.insert(id.value.clone(), drain);
+        if drain.config.mark_gone() {
+            self.remove_agent(id, AgentRemoval::Gone, "Agent has been marked gone");
         }
     }
 }

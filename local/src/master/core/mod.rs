@@ -8,15 +8,21 @@
 //! | `statuses` | Updates, acknowledgements, kills and reconciliation. |
 //! | `agents` | Registration, health checks and removal. |
 //! | `maintenance` | Schedules, inverse offers and draining. |
-//! | `operator` | The operator API's calls. |
+//! | `operator` | The operator API's calls that change something. |
+//! | `views` | Those that only read. |
+//! | `subscribers` | Its stream of events. |
+//! | `authorize` | The permissions that subscriptions, registrations and operations need. |
 
 mod accept;
 mod agents;
 mod allocate;
+mod authorize;
 mod frameworks;
 mod maintenance;
 mod operator;
 mod statuses;
+mod subscribers;
+mod views;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -31,7 +37,8 @@ use serde::{Deserialize, Serialize};
 use self::agents::RegisteredAgent;
 use self::allocate::OutstandingOffer;
 use self::frameworks::Framework;
-use super::MasterTimeouts;
+use self::subscribers::Subscriber;
+use super::settings::{MasterPolicy, MasterTimeouts};
 use crate::driver::{ConnectionId, Time};
 use crate::link::ToAgent;
 
@@ -64,6 +71,7 @@ pub(super) struct MasterCore {
     started: Time,
     random: fastrand::Rng,
     timeouts: MasterTimeouts,
+    policy: MasterPolicy,
     info: MasterInfo,
     next_agent: u64,
     next_framework: u64,
@@ -75,8 +83,8 @@ pub(super) struct MasterCore {
     completed_frameworks: VecDeque<Framework>,
     offers: BTreeMap<OfferId, OutstandingOffer>,
     inverse_offers: BTreeMap<OfferId, InverseOffer>,
-    /// The operator API's subscribers, each with the time of its next heartbeat.
-    operators: BTreeMap<ConnectionId, Time>,
+    /// The operator API's subscribers, the oldest first.
+    subscribers: BTreeMap<ConnectionId, Subscriber>,
     allocate_at: Time,
     /// An allocation is wanted before the next regular one.
     allocate_now: bool,
@@ -86,12 +94,20 @@ pub(super) struct MasterCore {
 }
 
 impl MasterCore {
-    pub(super) fn new(info: MasterInfo, timeouts: MasterTimeouts, registry: Registry, now: Time, seed: u64) -> Self {
+    pub(super) fn new(
+        info: MasterInfo,
+        timeouts: MasterTimeouts,
+        policy: MasterPolicy,
+        registry: Registry,
+        now: Time,
+        seed: u64,
+    ) -> Self {
         Self {
             now,
             started: now,
             random: fastrand::Rng::with_seed(seed),
             timeouts,
+            policy,
             info,
             registry,
             allocate_at: now + timeouts.allocation_interval,
@@ -105,11 +121,7 @@ impl MasterCore {
         self.check_agent_timeouts();
         self.check_framework_timeouts();
         self.rescind_offers(|offered| offered.expires.is_some_and(|at| at <= now));
-        for (operator, heartbeat) in self.operators.iter_mut().filter(|(_, heartbeat)| **heartbeat <= now) {
-            *heartbeat = now + HEARTBEAT_INTERVAL;
-            let event = master::Event { r#type: Some(master::event::Type::Heartbeat.into()), ..Default::default() };
-            self.actions.push(Action::ToOperator(*operator, Box::new(event)));
-        }
+        self.send_operator_heartbeats();
         let regular = self.allocate_at <= now;
         if regular {
             self.allocate_at = now + self.timeouts.allocation_interval;
@@ -124,7 +136,7 @@ impl MasterCore {
         let agents = self.agents.values().map(|agent| agent.ping_at);
         let frameworks = self.frameworks.values().filter_map(Framework::deadline);
         let offers = self.offers.values().filter_map(|offered| offered.expires);
-        let heartbeats = self.operators.values().copied();
+        let heartbeats = self.subscribers.values().map(|subscriber| subscriber.heartbeat_at);
         let others = [self.reregistration_deadline, self.allocate_now.then_some(self.now)].into_iter().flatten();
         agents.chain(frameworks).chain(offers).chain(heartbeats).chain(others).fold(self.allocate_at, Time::min)
     }
@@ -140,7 +152,7 @@ impl MasterCore {
 
     /// The connection of a scheduler, an agent or an operator has closed.
     pub(super) fn handle_closed(&mut self, connection: ConnectionId) {
-        self.operators.remove(&connection);
+        self.subscribers.remove(&connection);
         self.handle_scheduler_disconnected(connection);
         self.handle_agent_disconnected(connection);
     }
@@ -158,11 +170,6 @@ impl MasterCore {
         if let Some(link) = self.agents.get(agent).and_then(|agent| agent.link) {
             self.actions.push(Action::ToAgent(link, message));
         }
-    }
-
-    fn send_to_operators(&mut self, kind: master::event::Type, event: master::Event) {
-        let event = Box::new(master::Event { r#type: Some(kind.into()), ..event });
-        self.actions.extend(self.operators.keys().map(|operator| Action::ToOperator(*operator, event.clone())));
     }
 
     fn registry_mut(&mut self) -> &mut Registry {

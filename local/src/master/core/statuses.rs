@@ -93,7 +93,7 @@ impl MasterCore {
             }
         }
         self.send_to_agent(&agent, ToAgent::Acknowledge { framework: framework.clone(), acknowledge });
-        self.finish_drains();
+        self.finish_drain(&agent);
     }
 
     pub(super) fn kill(&mut self, id: &FrameworkId, call::Kill { task_id, agent_id, kill_policy }: call::Kill) {
