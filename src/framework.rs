@@ -1,11 +1,12 @@
 //! The flags that `run` and `scheduler` share: who the framework is, and how it places pods and starts executors.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::Context;
 use mesolet_contract::{DEFAULT_EXECUTOR_CPUS, DEFAULT_EXECUTOR_MEM, NodeConfig, SecretPolicy};
+use mesolet_daemon::{secret_file, token};
 use mesolet_pod::{Bytes, InvalidQuantity, Millicpus};
 use mesolet_proto::client::{self, Auth};
 use mesolet_proto::detect::Masters;
@@ -94,19 +95,25 @@ pub(crate) const NAME_THE_MASTER: &str =
 #[derive(clap::Args)]
 #[group(id = "mesos-credentials")]
 pub(crate) struct Credentials {
-    /// The principal to authenticate as, to the master
-    #[arg(long, value_name = "NAME", requires = "secret_file")]
+    /// The principal to authenticate as, to the master; or the one that --token-file stands for
+    #[arg(long, value_name = "NAME")]
     principal: Option<String>,
     /// A file with the principal's secret
     #[arg(long, value_name = "FILE", requires = "principal")]
     secret_file: Option<PathBuf>,
+    /// A file with a bearer token for the master, in place of a secret. It is read for each request
+    #[arg(long, value_name = "FILE", conflicts_with = "secret_file")]
+    token_file: Option<PathBuf>,
     /// The principal for agents that ask for one, to read sandboxes and flags. Every agent learns its secret
     #[arg(long, value_name = "NAME", requires = "agent_secret_file")]
     agent_principal: Option<String>,
     /// A file with the secret of --agent-principal
     #[arg(long, value_name = "FILE", requires = "agent_principal")]
     agent_secret_file: Option<PathBuf>,
-    /// Send these secrets to an http:// address beyond loopback, where whoever sees the traffic can read them
+    /// A file with a bearer token for agents, in place of --agent-principal. Every agent learns the token
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["agent_principal", "agent_secret_file"])]
+    agent_token_file: Option<PathBuf>,
+    /// Send these secrets and tokens to an http:// address beyond loopback, where whoever sees the traffic can read them
     #[arg(long)]
     allow_plaintext_credentials: bool,
     /// The certificates to trust for an https:// master and its agents [default: the system's]
@@ -122,15 +129,9 @@ pub(crate) struct Credentials {
 
 impl Credentials {
     pub(crate) fn settings(self) -> anyhow::Result<client::Settings> {
-        let read = |flag: &str, (principal, path): (String, PathBuf)| {
-            let secret = mesolet_daemon::secret_file::read(&path);
-            let secret = secret.with_context(|| format!("cannot read {flag} {}", path.display()))?;
-            anyhow::Ok(Auth::Basic { principal, secret })
-        };
-        let for_agents = self.agent_principal.zip(self.agent_secret_file);
         Ok(client::Settings {
-            auth: self.principal.zip(self.secret_file).map(|given| read("--secret-file", given)).transpose()?,
-            agent_auth: for_agents.map(|given| read("--agent-secret-file", given)).transpose()?,
+            auth: auth("--", self.principal, self.secret_file, self.token_file)?,
+            agent_auth: auth("--agent-", self.agent_principal, self.agent_secret_file, self.agent_token_file)?,
             allow_plaintext: self.allow_plaintext_credentials,
             tls: mesolet_daemon::tls::Files { ca: self.ca_file, cert: self.cert_file, key: self.key_file },
             ..client::Settings::default()
@@ -138,8 +139,32 @@ impl Credentials {
     }
 
     pub(crate) fn has_secret(&self) -> bool {
-        self.secret_file.is_some() || self.agent_secret_file.is_some()
+        [&self.secret_file, &self.token_file, &self.agent_secret_file, &self.agent_token_file]
+            .iter()
+            .any(|file| file.is_some())
     }
+}
+
+/// `prefix` is how the names of the three flags start. A token is read here too, so that a wrong file is named at once.
+fn auth(
+    prefix: &str,
+    principal: Option<String>,
+    secret_file: Option<PathBuf>,
+    token_file: Option<PathBuf>,
+) -> anyhow::Result<Option<Auth>> {
+    let unreadable = |flag: &str, path: &Path| format!("cannot read {prefix}{flag} {}", path.display());
+    Ok(match (principal, secret_file, token_file) {
+        (principal, _, Some(path)) => {
+            token::read(&path).with_context(|| unreadable("token-file", &path))?;
+            Some(Auth::TokenFile { path, principal })
+        }
+        (Some(principal), Some(path), None) => {
+            let secret = secret_file::read(&path).with_context(|| unreadable("secret-file", &path))?;
+            Some(Auth::Basic { principal, secret })
+        }
+        (Some(_), None, None) => anyhow::bail!("{prefix}principal needs {prefix}secret-file or {prefix}token-file"),
+        (None, ..) => None,
+    })
 }
 
 pub(crate) fn role(text: &str) -> Result<String, InvalidResource> {

@@ -4,8 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mesolet_daemon::tls;
-use mesolet_proto::client::{Auth, Settings};
+use mesolet_proto::client::{OwnAgent, Settings};
 use mesolet_proto::detect::Endpoint;
 use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId};
 
@@ -46,19 +45,8 @@ impl Environment {
         let framework = required("MESOS_FRAMEWORK_ID")?.into();
         let sandbox = PathBuf::from(required("MESOS_DIRECTORY")?);
         let address = required("MESOS_AGENT_ENDPOINT")?;
-        let domain_socket = optional("MESOS_DOMAIN_SOCKET").map(PathBuf::from);
-        let secure = on("LIBPROCESS_SSL_ENABLED") && domain_socket.is_none();
-        // On its domain socket the agent serves only paths under its libprocess ID, such as `/slave(1)`.
-        let process = optional("MESOS_SLAVE_PID").filter(|_| domain_socket.is_some());
-        let name = process.as_deref().and_then(|process| process.split_once('@')).map_or("", |(name, _)| name);
-        let endpoint = format!("{}://{address}/{name}", if secure { "https" } else { "http" }).parse::<Endpoint>();
-        let file = |name| optional(name).filter(|_| secure).map(PathBuf::from);
-        let tls = tls::Files {
-            ca: file("LIBPROCESS_SSL_CA_FILE"),
-            cert: file("LIBPROCESS_SSL_CERT_FILE"),
-            key: file("LIBPROCESS_SSL_KEY_FILE"),
-        };
-        let auth = optional("MESOS_EXECUTOR_AUTHENTICATION_TOKEN").map(Auth::Bearer);
+        let OwnAgent { endpoint, settings } = OwnAgent::new(&address, &variable)
+            .map_err(|error| Error::Variable("MESOS_AGENT_ENDPOINT", error.into()))?;
         let recovery_timeout = duration("MESOS_RECOVERY_TIMEOUT", DEFAULT_RECOVERY_TIMEOUT)?;
         Ok(Self {
             framework,
@@ -68,8 +56,8 @@ impl Environment {
             container: sandbox.file_name().unwrap_or_default().to_string_lossy().into_owned(),
             sandbox,
             agent_address: address.parse().ok(),
-            endpoint: endpoint.map_err(|error| Error::Variable("MESOS_AGENT_ENDPOINT", error.into()))?,
-            client: Settings { auth, tls, domain_socket, ..Settings::default() },
+            endpoint,
+            client: settings,
             recovery_timeout: on("MESOS_CHECKPOINT").then_some(recovery_timeout),
             shutdown_grace: duration("MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD", DEFAULT_SHUTDOWN_GRACE)?,
         })
@@ -101,14 +89,6 @@ mod tests {
             (environment.recovery_timeout, environment.container.as_str()),
             (Some(Duration::from_secs(90)), "c-1")
         );
-    }
-
-    #[test]
-    fn the_domain_socket_has_no_tls_and_needs_the_agents_name_in_the_path() {
-        let tls = ("LIBPROCESS_SSL_ENABLED", "true");
-        assert_eq!(read(&[tls]).unwrap().endpoint, "https://10.0.0.1:5051".parse().unwrap());
-        let over_socket = read(&[tls, ("MESOS_DOMAIN_SOCKET", "/s"), ("MESOS_SLAVE_PID", "slave(1)@10.0.0.1:5051")]);
-        assert_eq!(over_socket.unwrap().endpoint.to_string(), "http://10.0.0.1:5051/slave(1)");
     }
 
     #[test]

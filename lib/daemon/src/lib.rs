@@ -6,7 +6,7 @@
 //! | [`duration`] | Durations in Go's syntax: `1h30m`. |
 //! | [`atomic_file`] | Atomic replacement of a file. |
 //! | [`secret_file`] | A password or token in a file. |
-//! | [`token`] | Checking a bearer token. |
+//! | [`token`] | Reading and checking a bearer token. |
 //! | `io_error` | Treating a missing file as `None`, and naming a path in an error. |
 //! | [`tree`] | Walking and removing directory trees that an untrusted process may change. |
 //! | `lock` | An exclusive lock on a directory. |

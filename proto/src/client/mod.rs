@@ -1,10 +1,11 @@
 //! Clients of the scheduler, executor and operator APIs.
 //!
 //! `transport` makes one request, and `session` keeps a subscription up. The public clients add what is particular to
-//! each API.
+//! each API. `own_agent` has an executor's settings.
 
 mod executor;
 mod operator;
+mod own_agent;
 mod scheduler;
 mod session;
 mod transport;
@@ -17,6 +18,7 @@ use http::StatusCode;
 
 pub use self::executor::ExecutorClient;
 pub use self::operator::{AgentClient, MasterClient, MasterEvents};
+pub use self::own_agent::OwnAgent;
 pub use self::scheduler::SchedulerClient;
 use crate::Encoding;
 use crate::acl::Acl;
@@ -29,10 +31,12 @@ pub struct Settings {
     pub auth: Option<Auth>,
     /// For agents' operator API. Any agent can read what it is sent, so it never gets `auth`.
     pub agent_auth: Option<Auth>,
-    /// Whether a principal's secret may cross a network with no TLS.
+    /// Whether a secret or a token may cross a network with no TLS.
     pub allow_plaintext: bool,
     /// For `https://` addresses. If any file is set, TLS is also used for masters found through ZooKeeper.
     pub tls: mesolet_daemon::tls::Files,
+    /// Set for an executor, whose agent shares those files and is dialled by its IP address.
+    pub local_server: Option<mesolet_daemon::tls::LocalServer>,
     /// Connect here instead of to the address: an agent's `MESOS_DOMAIN_SOCKET`.
     pub domain_socket: Option<PathBuf>,
 }
@@ -43,19 +47,34 @@ impl Settings {
         masters.is_https() || self.tls != mesolet_daemon::tls::Files::default()
     }
 
-    /// `None` with a bearer token.
+    /// `None` with no credentials, and with a token whose principal was not named.
     pub fn principal(&self) -> Option<&str> {
-        match &self.auth {
-            Some(Auth::Basic { principal, .. }) => Some(principal),
-            _ => None,
-        }
+        self.auth.as_ref()?.principal()
     }
 }
 
 #[derive(Clone)]
 pub enum Auth {
-    Basic { principal: String, secret: String },
+    Basic {
+        principal: String,
+        secret: String,
+    },
     Bearer(String),
+    /// A bearer token that is read for each request, so that it can be replaced. Only Mesos can tell whose it is.
+    TokenFile {
+        path: PathBuf,
+        principal: Option<String>,
+    },
+}
+
+impl Auth {
+    pub fn principal(&self) -> Option<&str> {
+        match self {
+            Self::Basic { principal, .. } => Some(principal),
+            Self::TokenFile { principal, .. } => principal.as_deref(),
+            Self::Bearer(_) => None,
+        }
+    }
 }
 
 impl fmt::Debug for Auth {
@@ -65,6 +84,9 @@ impl fmt::Debug for Auth {
                 f.debug_struct("Basic").field("principal", principal).finish_non_exhaustive()
             }
             Self::Bearer(_) => f.debug_tuple("Bearer").finish_non_exhaustive(),
+            Self::TokenFile { path, principal } => {
+                f.debug_struct("TokenFile").field("path", path).field("principal", principal).finish()
+            }
         }
     }
 }
@@ -90,6 +112,9 @@ pub enum Error {
     Tls(#[from] mesolet_daemon::tls::Error),
     #[error("cannot set up an HTTP client: {0}")]
     Setup(String),
+    /// Not permanent, since the file may be in the middle of its replacement.
+    #[error("cannot read the token in {}: {cause}", .path.display())]
+    TokenFile { path: PathBuf, cause: std::io::Error },
     #[error("cannot reach Mesos at {peer}: {cause}{}", explain_handshake(.cause))]
     Unreachable { peer: String, cause: String },
     #[error("lost the connection to Mesos at {peer}: {cause}")]
@@ -106,7 +131,7 @@ pub enum Error {
     Plaintext { peer: String },
     #[error(
         "the agent at {peer} answered 401 Unauthorized; agents are not sent the framework's secret, so give \
-         --agent-principal and --agent-secret-file from its --http_credentials"
+         --agent-principal and --agent-secret-file from its --http_credentials, or --agent-token-file"
     )]
     AgentCredentials { peer: String },
     #[error("{peer} does not speak the Mesos v1 API: {cause}")]
@@ -127,8 +152,10 @@ impl Error {
     /// Turns a 403 into the error that names the ACL of the call.
     fn naming(self, acl: Option<Acl>) -> Self {
         match (self, acl) {
-            // The local Mesos says in the body that it does not trust the caller, which no ACL would change.
-            (Self::Status { peer, status: StatusCode::FORBIDDEN, body }, Some(acl)) if body.is_empty() => {
+            // A refusal by an ACL gives no reason. Any other does, as when the local Mesos does not trust the caller.
+            (Self::Status { peer, status: StatusCode::FORBIDDEN, body }, Some(acl))
+                if is_bare(StatusCode::FORBIDDEN, &body) =>
+            {
                 Self::Forbidden { peer, acl }
             }
             (error, _) => error,
@@ -177,9 +204,14 @@ fn explain_handshake(cause: &str) -> &'static str {
     if cause.contains("HandshakeFailure") { advice } else { "" }
 }
 
+/// With nothing to say, Mesos repeats the status as the body: `403 Forbidden.`
+fn is_bare(status: StatusCode, body: &str) -> bool {
+    body.is_empty() || body.strip_suffix('.') == Some(&status.to_string())
+}
+
 fn explain(status: StatusCode, body: &str) -> String {
     let hint = if status == StatusCode::UNAUTHORIZED { "; check the principal and secret, or the token" } else { "" };
-    if body.is_empty() { hint.to_owned() } else { format!(": {body}{hint}") }
+    if is_bare(status, body) { hint.to_owned() } else { format!(": {body}{hint}") }
 }
 
 /// Implements `From<payload> for Call`, so that a call's type and its payload cannot disagree.

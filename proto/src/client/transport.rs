@@ -35,9 +35,9 @@ pub(super) struct Transport {
 
 impl Transport {
     pub(super) fn new(settings: &Settings, path: &'static str) -> Result<Self> {
+        let tls = mesolet_daemon::tls::openssl_peer::client_config(&settings.tls, settings.local_server.as_ref())?;
         // reqwest would drop the credentials on its way to the leader, and cannot read Mesos's `Location`.
-        let mut builder = mesolet_daemon::http::client_with(settings.tls.client_config()?)
-            .redirect(reqwest::redirect::Policy::none());
+        let mut builder = mesolet_daemon::http::client_with(tls).redirect(reqwest::redirect::Policy::none());
         if let Some(socket) = &settings.domain_socket {
             builder = builder.unix_socket(socket.as_path());
         }
@@ -128,17 +128,23 @@ impl Transport {
         }
         request = match &self.auth {
             // Checked for each request, since a redirect or ZooKeeper may name any address.
-            Some(Auth::Basic { .. }) if server.is_plaintext() && !self.allow_plaintext => {
+            Some(_) if server.is_plaintext() && !self.allow_plaintext => {
                 return Err(Error::Plaintext { peer: server.to_string() });
             }
             Some(Auth::Basic { principal, secret }) => request.basic_auth(principal, Some(secret)),
             Some(Auth::Bearer(token)) => request.bearer_auth(token),
+            Some(Auth::TokenFile { path, .. }) => {
+                let token = mesolet_daemon::token::read(path);
+                request.bearer_auth(token.map_err(|cause| Error::TokenFile { path: path.clone(), cause })?)
+            }
             None => request,
         };
         match timeout(ANSWER_TIMEOUT, request.send()).await {
             Ok(Err(error)) if error.is_builder() => Err(Error::Setup(cause(&error))),
             Ok(Err(error)) if error.is_connect() => {
-                Err(Error::Unreachable { peer: server.to_string(), cause: cause(&error) })
+                // rustls calls every refusal that a verifier has worded "unexpected".
+                let cause = cause(&error).trim_start_matches("unexpected error: ").to_owned();
+                Err(Error::Unreachable { peer: server.to_string(), cause })
             }
             Ok(response) => response.map_err(|error| Error::lost(server, cause(&error))),
             Err(_) => Err(Error::Silent { peer: server.to_string(), limit: ANSWER_TIMEOUT }),

@@ -59,6 +59,38 @@ async fn an_agent_gets_its_own_credentials_and_never_the_frameworks() {
 }
 
 #[tokio::test]
+async fn a_token_file_is_read_for_each_request() {
+    let (file, mut master) = (tempfile::NamedTempFile::new().unwrap(), Mock::start().await);
+    let auth = Some(Auth::TokenFile { path: file.path().to_owned(), principal: Some("me".into()) });
+    let settings = Settings { auth, ..Settings::default() };
+    assert_eq!(settings.principal(), Some("me"));
+    let client = MasterClient::new(master.address.into(), &settings).unwrap();
+    let empty = client.agents().await.unwrap_err();
+    assert!(!empty.is_permanent() && empty.to_string().ends_with("it is empty"), "{empty}");
+    for token in ["first", "second"] {
+        fs::write(&file, format!("{token}\n")).unwrap();
+        let (agents, ()) = join!(client.agents(), async {
+            let request = master.next().await;
+            assert_eq!(request.headers["authorization"], format!("Bearer {token}"));
+            list_agents(request);
+        });
+        agents.unwrap();
+        assert!(!format!("{settings:?}").contains(token));
+    }
+}
+
+#[tokio::test]
+async fn only_a_refusal_with_no_reason_names_an_acl() {
+    let mut master = Mock::start().await;
+    let client = MasterClient::new(master.address.into(), &Settings::default()).unwrap();
+    for (body, names_acl) in [("403 Forbidden.", true), ("", true), ("this user is not trusted", false)] {
+        let answer = async { master.next().await.answer(403, body) };
+        let (refused, ()) = join!(client.call(master::call::Type::GetFlags), answer);
+        assert_eq!(refused.unwrap_err().to_string().contains("view_flags"), names_acl, "{body}");
+    }
+}
+
+#[tokio::test]
 async fn a_loop_of_redirects_ends() {
     let mut master = Mock::start().await;
     let client = MasterClient::new(master.address.into(), &Settings::default()).unwrap();

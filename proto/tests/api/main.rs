@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
+mod certificates;
 mod connections;
 mod encoding;
 mod mock;

@@ -1,4 +1,4 @@
-//! Where the framework's secret is sent. The machine's own address stands for any that is not loopback.
+//! Where the framework's secret or token is sent. The machine's own address stands for any that is not loopback.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
@@ -43,6 +43,42 @@ fn the_secret_is_sent_unencrypted_only_with_the_flag_even_after_a_redirect() {
     }
     run("127.0.0.1:5060", &["--allow-plaintext-credentials"]);
     assert_eq!(seen.try_recv().unwrap().as_deref(), Some("Basic bWU6cw=="));
+}
+
+#[test]
+fn a_token_is_sent_under_the_same_rules_as_a_secret() {
+    let machine = Machine::without_runtime();
+    machine.write("token", "for-masters\r\n");
+    machine.write("agent-token", "for-agents");
+    let remote = format!("{NODE_IP}:5050");
+    let master = start_server(&remote, "401 Unauthorized".to_owned());
+    let agent = start_server("127.0.0.1:5051", "401 Unauthorized".to_owned());
+    let run = |more: &[&str]| {
+        let flags = [&["--master", &remote, "--executor-path=/absent", "--log-level=trace"], more].concat();
+        machine.run_with(&pod("web", json!({"containers": [{}]})).to_string(), &flags).expect_code(125).stderr
+    };
+    let doctor = |flags: &[&str]| machine.output(machine.mesolet(&["doctor", "--token-file=token"]).args(flags));
+
+    machine.check("it crosses a network unencrypted only with the flag, and is not logged", || {
+        assert!(run(&["--token-file=token"]).contains("--allow-plaintext-credentials"));
+        assert_eq!(master.try_recv().ok(), None);
+        let stderr = run(&["--token-file=token", "--principal=me", "--allow-plaintext-credentials"]);
+        assert_eq!(master.try_recv().unwrap().as_deref(), Some("Bearer for-masters"));
+        assert!(stderr.contains("401") && !stderr.contains("for-masters"), "{stderr}");
+    });
+    machine.check("an agent gets only the agent token", || {
+        doctor(&["--node"]);
+        assert_eq!(Vec::from_iter(agent.try_iter()), [None]);
+        doctor(&["--node", "--agent-token-file=agent-token"]);
+        assert_eq!(agent.try_recv().unwrap().as_deref(), Some("Bearer for-agents"));
+    });
+    machine.check("a master that only a scheduler's port names gets no token", || {
+        assert!(doctor(&["--scheduler=127.0.0.1:10251"]).expect_code(1).stderr.contains("give --master too"));
+    });
+    machine.check("a missing file, and a principal with no proof, are named", || {
+        assert!(run(&["--token-file=absent"]).contains("cannot read --token-file absent"));
+        assert!(run(&["--principal=me"]).contains("--principal needs --secret-file or --token-file"));
+    });
 }
 
 #[test]

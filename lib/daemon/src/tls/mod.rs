@@ -1,5 +1,8 @@
 //! Configurations for rustls, all on the `ring` provider.
 
+mod names;
+pub mod openssl_peer;
+
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
@@ -12,15 +15,20 @@ use rustls::{
     ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme, WantsVerifier,
 };
 
+pub use self::openssl_peer::LocalServer;
+
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is the one provider of the workspace")]
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(crypto::ring::default_provider()));
 
 /// Reading and parsing a CA bundle takes longer than the rest of start-up, so it waits for a handshake.
-static SYSTEM_VERIFIER: LazyLock<Option<Arc<WebPkiServerVerifier>>> = LazyLock::new(|| {
+static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    WebPkiServerVerifier::builder_with_provider(Arc::new(roots), PROVIDER.clone()).build().ok()
+    Arc::new(roots)
 });
+static SYSTEM_VERIFIER: LazyLock<Option<Arc<WebPkiServerVerifier>>> =
+    LazyLock::new(|| WebPkiServerVerifier::builder_with_provider(SYSTEM_ROOTS.clone(), PROVIDER.clone()).build().ok());
+const NO_SYSTEM_ROOTS: &str = "this machine has no CA certificates; install ca-certificates, or name a CA file";
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 type Verified = Result<HandshakeSignatureValid, rustls::Error>;
@@ -45,19 +53,13 @@ impl Files {
     pub fn client_config(&self) -> Result<ClientConfig, Error> {
         let builder = match &self.ca {
             None => with_verifier(Verifier::System),
-            Some(path) => {
-                let mut roots = RootCertStore::empty();
-                for certificate in certificates("CA certificate", path)? {
-                    roots.add(certificate).map_err(|error| file_error("CA certificate", path, error))?;
-                }
-                builder().with_root_certificates(roots)
-            }
+            Some(path) => builder().with_root_certificates(roots(path)?),
         };
         match (&self.cert, &self.key) {
             (None, None) => Ok(builder.with_no_client_auth()),
             (Some(cert), Some(path)) => {
                 let chain = certificates("client certificate", cert)?;
-                let key = PrivateKeyDer::from_pem_file(path).map_err(|error| pem_error("private key", path, error))?;
+                let key = private_key(path)?;
                 builder.with_client_auth_cert(chain, key).map_err(|error| file_error("private key", path, error))
             }
             _ => Err(Error::IncompleteIdentity),
@@ -68,7 +70,7 @@ impl Files {
 /// For a server that asks for no client certificate. Both files are PEM.
 pub fn server_config(cert: &Path, key: &Path) -> Result<ServerConfig, Error> {
     let chain = certificates("certificate", cert)?;
-    let private = PrivateKeyDer::from_pem_file(key).map_err(|error| pem_error("private key", key, error))?;
+    let private = private_key(key)?;
     ServerConfig::builder_with_provider(PROVIDER.clone())
         .with_safe_default_protocol_versions()
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, private))
@@ -99,6 +101,19 @@ fn with_verifier(verifier: Verifier) -> ConfigBuilder<ClientConfig, WantsClientC
     builder().dangerous().with_custom_certificate_verifier(Arc::new(verifier))
 }
 
+fn roots(path: &Path) -> Result<RootCertStore, Error> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates("CA certificate", path)? {
+        roots.add(certificate).map_err(|error| file_error("CA certificate", path, error))?;
+    }
+    Ok(roots)
+}
+
+fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
+    PrivateKeyDer::from_pem_file(path).map_err(|error| pem_error("private key", path, error))
+}
+
+/// Never empty.
 fn certificates(what: &'static str, path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
     CertificateDer::pem_file_iter(path)
         .and_then(Iterator::collect::<Result<Vec<_>, _>>)
@@ -133,9 +148,8 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        const NO_ROOTS: &str = "this machine has no CA certificates; install ca-certificates, or name a CA file";
         let Self::System = self else { return Ok(ServerCertVerified::assertion()) };
-        let verifier = SYSTEM_VERIFIER.as_ref().ok_or_else(|| rustls::Error::General(NO_ROOTS.to_owned()))?;
+        let verifier = SYSTEM_VERIFIER.as_ref().ok_or_else(|| rustls::Error::General(NO_SYSTEM_ROOTS.to_owned()))?;
         verifier.verify_server_cert(leaf, intermediates, name, ocsp, now)
     }
 
