@@ -17,6 +17,7 @@ use mesolet_console::{ConsoleClient, Login, leader};
 use mesolet_daemon::duration;
 use mesolet_pod::printable;
 use mesolet_proto::detect::Endpoint;
+use mesolet_proto::v1::FrameworkId;
 use mesolet_scheduler::ExecutorSource;
 
 use crate::flags::flags_of;
@@ -138,6 +139,7 @@ struct Settings {
     given: BTreeMap<String, String>,
     running: BTreeMap<String, String>,
     defaults: BTreeMap<String, String>,
+    framework_id: Option<FrameworkId>,
 }
 
 /// The scheduler's flags, made optional.
@@ -200,13 +202,20 @@ impl Settings {
         let names_master = self.given.contains_key("master");
         if let Some(address) = address {
             anyhow::ensure!(names_master || !find || !self.group::<Credentials>()?.has_secret(), NAME_THE_MASTER);
-            self.running = ConsoleClient::new(address, login)?.flags().await?;
+            let scheduler = ConsoleClient::new(address, login)?;
+            self.running = scheduler.flags().await?;
+            self.framework_id =
+                scheduler.status().await.ok().and_then(|it| it.overview.framework.id).map(FrameworkId::new);
         } else if find
-            && !names_master
+            && (!names_master || self.given.contains_key("kubeconfig"))
             && let Ok(Some(cluster)) = Cluster::open(self.given.get("kubeconfig").map(Path::new)).await
         {
             let (namespace, name) = (self.text("namespace"), self.text("framework-name"));
             let record = leader::read_record(cluster.api, &namespace, &name).await.unwrap_or_default();
+            self.framework_id = record.framework.clone();
+            if names_master {
+                return Ok(());
+            }
             self.running = leader::flags(&record, login).await;
             // Secrets go to the master, so take its address from the API server, not from whoever answers on the port.
             self.running.remove("master");
@@ -237,8 +246,10 @@ impl Settings {
         Ok(ClusterCheck {
             mesos: MesosAccess { masters: self.parsed("master")?, client, agent: None, node_ports: None },
             framework_name: self.text("framework-name"),
+            framework_id: self.framework_id.clone(),
             role: self.text("role"),
             use_gpu_agents: self.get("use-gpu-agents") == Some("true"),
+            use_remote_agents: self.get("use-remote-agents") == Some("true"),
             agent_selector: self.parsed("agent-selector")?.unwrap_or_default(),
             executor_source: node.executor_path.clone().map_or(served, ExecutorSource::Installed),
             kubeconfig: self.given.get("kubeconfig").map(PathBuf::from),
@@ -270,7 +281,7 @@ mod tests {
         let mut settings =
             Settings::new(&Command::new("").args(scheduler_flags()).get_matches_from(["", "--role=mine"]));
         let running = [("role", "theirs"), ("master", "m"), ("runtime", "cri"), ("run-proxy", "false"), ("later", "1")];
-        let files = [("principal", "p"), ("secret-file", "/absent"), ("kubeconfig", "/k")];
+        let files = [("principal", "p"), ("secret-file", "/absent"), ("token-file", "/absent"), ("kubeconfig", "/k")];
         settings.running = running.into_iter().chain(files).map(|(name, value)| (name.into(), value.into())).collect();
         let check = settings.cluster_check().unwrap();
         assert_eq!((check.role.as_str(), check.namespace.as_str(), check.kubeconfig), ("mine", "kube-system", None));

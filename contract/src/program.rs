@@ -18,6 +18,12 @@ const NO_SHA256SUM: (i32, &str) = (
     98,
     "the agent has no sha256sum to check the SHA-256 of what it fetched; install coreutils, or give --executor-path",
 );
+/// The shell's own exit code for a file that it may not execute.
+const NOT_EXECUTABLE: (i32, &str) = (
+    126,
+    "the agent may not execute what it fetched, as when its --work_dir is mounted noexec; remount that with exec, or \
+     install mesolet on the agent and give --executor-path",
+);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Program {
@@ -85,12 +91,15 @@ fn hash_check_script() -> String {
     )
 }
 
-/// Why the hash check failed, if `wait_status` has one of the script's exit codes.
+/// Why the fetched program was not run, if `wait_status` has one of the script's exit codes.
 pub fn fetch_check_failure(wait_status: i32) -> Option<&'static str> {
-    [HASH_MISMATCH, NO_SHA256SUM].into_iter().find(|(code, _)| wait_status == code << 8).map(|(_, cause)| cause)
+    [HASH_MISMATCH, NO_SHA256SUM, NOT_EXECUTABLE]
+        .into_iter()
+        .find(|(code, _)| wait_status == code << 8)
+        .map(|(_, cause)| cause)
 }
 
-/// Whether a failed task's message quotes a cause that [`fetch_check_failure`] gave.
+/// Whether a failed task's message quotes a cause about the hash that [`fetch_check_failure`] gave.
 pub fn is_fetch_check_failure(message: &str) -> bool {
     message.contains(HASH_MISMATCH.1) || message.contains(NO_SHA256SUM.1)
 }

@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use mesolet_proto::client;
 use mesolet_proto::detect::{Endpoint, Masters};
+use mesolet_proto::v1::FrameworkId;
 use mesolet_scheduler::{AgentSelector, ExecutorSource};
 use serde::{Deserialize, Serialize};
 
@@ -74,8 +75,11 @@ pub struct ClusterCheck {
     pub mesos: MesosAccess,
     pub node: NodeCheck,
     pub framework_name: String,
+    /// On record, or from the running scheduler. A master may hide the framework, so its name is not enough.
+    pub framework_id: Option<FrameworkId>,
     pub role: String,
     pub use_gpu_agents: bool,
+    pub use_remote_agents: bool,
     pub agent_selector: AgentSelector,
     pub executor_source: ExecutorSource,
     pub kubeconfig: Option<PathBuf>,

@@ -7,18 +7,22 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use mesolet_proto::client;
+use mesolet_proto::acl::Acl;
 use mesolet_proto::detect::Masters;
-use mesolet_proto::resources::Resources;
+use mesolet_proto::resources::{Resources, Scalar};
+use mesolet_proto::{FrameworkError, client};
 use mesolet_runtime::RuntimeInfo;
 
-use super::{Finding, PortRange};
+use super::{ClusterCheck, Finding, PortRange};
 
 /// A program's flags, by name with no dashes before it.
 pub(super) type Flags = BTreeMap<String, String>;
 
 /// By how many whole seconds, at least, another clock is ahead of this machine's.
 pub(super) type Skew = i64;
+
+/// The ACLs that Mesos's answers have shown the principal to have, or to lack.
+pub(super) type AclAnswers = BTreeMap<Acl, bool>;
 
 pub(super) struct ObservedMachine {
     pub user_id: u32,
@@ -37,6 +41,10 @@ pub(super) struct ObservedMachine {
     pub api_server_dial: Option<Result<(), CollectError>>,
     /// The machine's own agent. `None` if it was not asked.
     pub agent: Option<Result<ObservedAgent, CollectError>>,
+    /// The result of a call to it with an executor's TLS settings. `None` if executors use no TLS.
+    pub agent_tls: Option<Result<(), CollectError>>,
+    /// Its work directory, if nothing there can be executed.
+    pub noexec_work_dir: Option<String>,
     pub master_skew: Option<Result<Option<Skew>, CollectError>>,
     pub node_ports: Option<PortRange>,
 }
@@ -62,7 +70,13 @@ pub(super) struct ObservedAgent {
     pub ip: Option<IpAddr>,
     pub active: bool,
     pub version: String,
+    pub region: Option<String>,
+    /// As the master shows them, without the reservations of roles that the principal may not view.
     pub total: Resources,
+    /// As the agent itself lists them: unfiltered, but with no dynamic reservations.
+    pub declared: Option<Resources>,
+    /// Its flags send executors to its port with no TLS, and there it answers only TLS.
+    pub refuses_plain_executors: bool,
     pub flags: Result<Flags, CollectError>,
     pub skew: Option<Skew>,
     /// The result of the framework's last attempt to start an executor there.
@@ -70,6 +84,10 @@ pub(super) struct ObservedAgent {
 }
 
 impl ObservedAgent {
+    pub(super) fn resources(&self) -> &Resources {
+        self.declared.as_ref().unwrap_or(&self.total)
+    }
+
     pub(super) fn is_remote(&self) -> bool {
         self.ip.is_some_and(|ip| !ip.is_loopback())
     }
@@ -78,7 +96,11 @@ impl ObservedAgent {
 #[derive(Clone)]
 pub(super) enum LaunchResult {
     Started,
-    Failed { message: String },
+    Failed {
+        message: String,
+    },
+    /// The executor ran, and ended before it had said anything about the task.
+    Exited,
 }
 
 pub(super) struct ObservedCluster {
@@ -97,6 +119,31 @@ pub(super) struct ObservedMaster {
     pub agents: Vec<ObservedAgent>,
     /// How many agents the selector excludes.
     pub excluded_agents: usize,
+    pub region: Option<String>,
+    /// Whether it refuses an operator call that has no credentials.
+    pub authenticates_operators: Option<bool>,
+    pub acl_answers: AclAnswers,
+}
+
+/// Why the master offers an agent only to the frameworks that ask for such agents.
+pub(super) enum Withheld<'a> {
+    Gpus,
+    Region(&'a str),
+}
+
+impl ObservedMaster {
+    pub(super) fn flag(&self, name: &str) -> Option<&str> {
+        self.flags.as_ref().ok()?.get(name).map(String::as_str)
+    }
+
+    pub(super) fn withholds<'a>(&self, agent: &'a ObservedAgent, options: &ClusterCheck) -> Option<Withheld<'a>> {
+        let filters_gpus = self.flag("filter_gpu_resources") != Some("false") && !options.use_gpu_agents;
+        if filters_gpus && agent.resources().scalar("gpus") > Scalar::ZERO {
+            return Some(Withheld::Gpus);
+        }
+        let (region, masters) = agent.region.as_deref().zip(self.region.as_deref())?;
+        (region != masters && !options.use_remote_agents).then_some(Withheld::Region(region))
+    }
 }
 
 /// What this machine has to serve to agents.
@@ -131,10 +178,17 @@ pub(super) struct ProbeResults {
     pub source: String,
     /// By node name. An agent that made no offer is absent.
     pub tasks: BTreeMap<String, ProbeTask>,
+    pub acl_answers: AclAnswers,
 }
 
 pub(super) enum ProbeTask {
     Unfinished,
+    /// By the `run_tasks` of the master, or of the agent.
+    Unauthorized {
+        by_agent: bool,
+    },
+    /// The agent fetched the program and did not run it. The cause ends with its fix, after a semicolon.
+    NotRun(&'static str),
     Failed(String),
     /// With the task's findings about its node, if its output could be read.
     Ran(Result<Vec<Finding>, CollectError>),
@@ -173,6 +227,16 @@ impl From<kube::Error> for CollectError {
 impl CollectError {
     pub(super) fn other(error: impl Error + Send + Sync + 'static) -> Self {
         Self::Other(error.into())
+    }
+
+    pub(super) fn refused_acl(&self) -> Option<Acl> {
+        match self {
+            Self::Mesos(client::Error::Forbidden { acl, .. }) => Some(*acl),
+            Self::Dismissed { message } | Self::Mesos(client::Error::Status { body: message, .. }) => {
+                (FrameworkError::classify(message) == FrameworkError::NotAuthorized).then_some(Acl::RegisterFrameworks)
+            }
+            _ => None,
+        }
     }
 
     /// The HTTP status with which Mesos refused, if it answered at all. A dismissal counts as 403 Forbidden.

@@ -8,10 +8,10 @@ use std::process::Command;
 use mesolet_integration::{IMAGE, Machine, NODE_IP, PRINCIPAL, Runtime, http, wait_for};
 use serde_json::{Value, json};
 
-struct Findings(Vec<Value>);
+pub(crate) struct Findings(Vec<Value>);
 
 impl Findings {
-    fn of(machine: &Machine, flags: &[&str]) -> Self {
+    pub(crate) fn of(machine: &Machine, flags: &[&str]) -> Self {
         Self::from(machine, machine.mesolet(&["doctor"]).args(flags))
     }
 
@@ -34,15 +34,22 @@ impl Findings {
     }
 
     #[track_caller]
-    fn has(&self, status: &str, check: &str, text: &str) -> &Self {
+    pub(crate) fn has(&self, status: &str, check: &str, text: &str) -> &Self {
         self.find(status, check, text).unwrap_or_else(|absence| panic!("{absence}"));
         self
     }
 
     #[track_caller]
-    fn has_no_failure(&self) -> &Self {
+    pub(crate) fn has_no_failure(&self) -> &Self {
         assert_eq!(self.0.iter().find(|it| it["status"] == "failure"), None);
         self
+    }
+
+    /// Those of `names` that a warning or a failure quotes.
+    pub(crate) fn blames<'a>(&self, names: &'a [String]) -> Vec<&'a String> {
+        let faults = self.0.iter().filter(|it| it["status"] == "warning" || it["status"] == "failure");
+        let text = String::from_iter(faults.map(Value::to_string));
+        names.iter().filter(|name| text.contains(&format!(" {name}"))).collect()
     }
 }
 
@@ -124,7 +131,7 @@ fn doctor_finds_the_faults_of_a_cluster() {
     let (status, credentials) = if mesos.real().is_some() { ("ok", PRINCIPAL) } else { ("warning", "as root") };
     machine.check("a wrong role, overlapping node ports and missing permissions are reported", || {
         with(&[])
-            .has("ok", "master", "Mesos 1.12")
+            .has("ok", "master", "Mesos 1.")
             .has(status, "credentials", credentials)
             .has("failure", "role", "choose another --role")
             .has("ok", "agent-timeouts", r#"["agent"]"#)
@@ -189,7 +196,28 @@ fn doctor_finds_the_faults_of_a_cluster() {
     });
 }
 
-/// The local Mesos has neither passwords nor a clock of its own, so a proxy in front of it adds both.
+#[test]
+fn doctor_finds_a_noexec_work_directory_and_a_remote_agent() {
+    let machine = &Machine::start(Runtime::Cri);
+    let work_dir = machine.dir().join("agent");
+    std::fs::create_dir(&work_dir).unwrap();
+    machine.output(machine.command("mount").args(["-t", "tmpfs", "-o", "noexec", "none"]).arg(&work_dir)).success();
+    let domain =
+        |name| format!("--domain={}", json!({"fault_domain": {"region": {"name": name}, "zone": {"name": "z"}}}));
+    let mesos = machine.start_mesos_with(&[&domain("near")], &[&domain("far")]);
+    let with = |flags: &[&str]| Findings::of(machine, &[&["--master", mesos.master(), "--pods=pods"], flags].concat());
+    machine.check("the node check reads the mount", || {
+        with(&["--node"]).has("failure", "executor", "is mounted noexec");
+    });
+    machine.check("an agent in another region is not offered", || {
+        with(&["--probe"]).has("warning", "role", "--use-remote-agents").has("failure", "role", "none of the agents");
+    });
+    machine.check("a probe that asks for remote agents explains why its task failed", || {
+        with(&["--probe", "--use-remote-agents"]).has("failure", "executor", "remount that with exec");
+    });
+}
+
+/// The local Mesos has no clock of its own, so a proxy in front of it adds one, and asks for a password.
 #[test]
 fn doctor_checks_the_masters_password_and_clock() {
     let machine = &Machine::without_runtime();

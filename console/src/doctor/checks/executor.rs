@@ -1,13 +1,16 @@
 //! Whether agents can get the executor and start it.
 
 use mesolet_network::{BRIDGE_PLUGINS, wants_plugins};
+use mesolet_proto::acl::Acl;
 use mesolet_scheduler::ExecutorSource;
 
+use super::acls::MasterAcls;
 use crate::doctor::observed::{LaunchResult, ObservedAgent, ObservedCluster, ProbeTask, ServedPrograms};
 use crate::doctor::{ClusterCheck, Findings};
 
-pub(super) fn check(report: &mut Findings, options: &ClusterCheck, observed: &ObservedCluster) {
-    let agents = observed.master.iter().flatten().flat_map(|master| &master.agents);
+pub(super) fn check(report: &mut Findings, options: &ClusterCheck, observed: &ObservedCluster, acls: &MasterAcls) {
+    let Some(Ok(master)) = &observed.master else { return };
+    let agents = master.agents.iter();
     if let ExecutorSource::Served { listen, advertise, .. } = &options.executor_source {
         let has_remote_agents = agents.clone().any(ObservedAgent::is_remote);
         if let Some(address) = listen {
@@ -24,7 +27,7 @@ pub(super) fn check(report: &mut Findings, options: &ClusterCheck, observed: &Ob
             served_programs(report, options, &observed.served, has_remote_agents);
         }
     }
-    // A refusal is a finding about the credentials or the role.
+    // A refusal is a finding about the credentials, the ACLs or the role.
     if let Some(Err(error)) = &observed.probe
         && !matches!(error.status(), Some(400 | 401 | 403))
     {
@@ -38,15 +41,21 @@ pub(super) fn check(report: &mut Findings, options: &ClusterCheck, observed: &Ob
              Mesos UI says more"
         }
     };
-    for agent in agents.filter(|agent| agent.active) {
+    let shows_tasks = [Acl::ViewFrameworks, Acl::ViewTasks].iter().all(|acl| acls.grants(*acl) == Some(true));
+    for agent in agents.filter(|agent| agent.active && master.withholds(agent, options).is_none()) {
         report.for_agent(&agent.name, |report| {
             if let Some(LaunchResult::Failed { message }) = &agent.last_launch {
                 report.fail("executor", format!("the scheduler's last one did not start: {message}"), fix);
+            } else if let Some(LaunchResult::Exited) = &agent.last_launch {
+                let fix = "give --probe, or read stderr in its sandbox; a fetched one cannot run if the agent's \
+                           --work_dir is mounted noexec";
+                report.fail("executor", "the scheduler's last one ended before it took its task", fix);
             } else if agent.last_launch.is_some() {
                 report.ok("executor", "the scheduler's last one started");
             } else if probe.is_none() {
                 let fix = "give --probe, which fetches it in a short task on each agent, and checks that node";
-                report.unknown("executor", "none has been started there", fix);
+                let message = if shows_tasks { "none has been started there" } else { "the master may hide its tasks" };
+                report.unknown("executor", message, fix);
             }
             if let Some(probe) = probe {
                 probe_task(report, &probe.source, probe.tasks.get(&agent.name), fix);
@@ -90,6 +99,13 @@ fn probe_task(report: &mut Findings, source: &str, task: Option<&ProbeTask>, fix
         Some(ProbeTask::Unfinished) => {
             let fix = format!("{fix}; or give a longer --probe-timeout");
             report.fail("executor", format!("a task that runs mesolet from {source} did not end in time"), fix);
+        }
+        Some(ProbeTask::Unauthorized { .. }) => {
+            report.unknown("executor", "the probe's task was not allowed to run", Acl::RunTasks.advice());
+        }
+        Some(ProbeTask::NotRun(cause)) => {
+            let (cause, fix) = cause.split_once("; ").unwrap_or((cause, fix));
+            report.fail("executor", format!("a task could not run mesolet from {source}: {cause}"), fix)
         }
         Some(ProbeTask::Failed(cause)) => {
             report.fail("executor", format!("a task could not run mesolet from {source}: {cause}"), fix)

@@ -1,9 +1,11 @@
 //! Whether an executor could run pods on a machine.
 
+use mesolet_contract::agent_flags::is_clusterd;
 use mesolet_network::BRIDGE_PLUGINS;
 use mesolet_runtime::{CgroupDriver, NetworkPlugin, RuntimeCapability};
 
-use super::{RECOMMENDED_MESOS, release};
+use super::release;
+use super::version::LAST_APACHE;
 use crate::doctor::observed::{CollectError, ObservedMachine, ObservedRuntime};
 use crate::doctor::{Findings, NodeCheck};
 
@@ -11,6 +13,8 @@ const REACH_API_SERVER: &str =
     "open the route or firewall, or give the scheduler an address that agents reach, with --advertise-api-server";
 const REACH_SCHEDULER: &str =
     "start the scheduler, open the route or firewall, or give it an address that agents reach, with --fetch-advertise";
+const SHARE_CERTIFICATE: &str = "give executors the agent's own LIBPROCESS_SSL_CERT_FILE and LIBPROCESS_SSL_KEY_FILE, in its \
+                                 --executor_environment_variables";
 
 pub(super) fn check(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachine) {
     privileges(report, observed);
@@ -24,6 +28,11 @@ pub(super) fn check(report: &mut Findings, options: &NodeCheck, observed: &Obser
         Err(error) => runtime_error(report, "runtime", error, "start Docker or containerd"),
     }
     programs(report, options, observed);
+    match &observed.agent_tls {
+        Some(Ok(())) => report.ok("agent-tls", "an executor and the agent accept each other's certificates"),
+        Some(Err(cause)) => report.fail("agent-tls", format!("for an executor: {cause}"), SHARE_CERTIFICATE),
+        None => {}
+    }
     match options.api_server.as_ref().zip(observed.api_server_dial.as_ref()) {
         Some((url, Ok(()))) => report.ok("api-server", format!("the node reaches {url}")),
         Some((url, Err(cause))) => {
@@ -66,8 +75,8 @@ fn cgroups(report: &mut Findings, observed: &ObservedMachine) {
     let lacks = |name: &&str| !cgroups.controllers.iter().any(|it| it == name);
     let enable =
         |name: &str| format!("mount it below /sys/fs/cgroup; if the kernel hides it, boot with cgroup_enable={name}");
-    let old_agent =
-        observed.agent.iter().flatten().find(|it| release(&it.version).is_some_and(|it| it <= RECOMMENDED_MESOS));
+    let mut apache = observed.agent.iter().flatten().filter(|it| it.flags.as_ref().is_ok_and(|it| !is_clusterd(it)));
+    let old_agent = apache.find(|it| release(&it.version).is_some_and(|it| it <= LAST_APACHE));
     if let Some(name) = ["cpu", "memory"].into_iter().find(lacks) {
         report.fail("cgroups", format!("{version} has no {name} controller"), enable(name));
     } else if cgroups.read_only {
@@ -177,6 +186,10 @@ fn programs(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachi
             report.fail("executor", message, REACH_SCHEDULER);
         }
         (None, None) => {}
+    }
+    if let Some(dir) = observed.noexec_work_dir.as_ref().filter(|_| options.executor_path.is_none()) {
+        let message = format!("the agent's --work_dir, {dir}, is mounted noexec, so a fetched one cannot run");
+        report.fail("executor", message, "remount it with exec, or install mesolet here and give --executor-path");
     }
     let installed = options.executor_path.is_some() || options.proxy_path.is_some();
     if options.cluster && options.run_proxy && installed && !observed.has_proxy {

@@ -1,17 +1,20 @@
 //! Turns observations into findings. Pure.
 
+mod acls;
+mod agent;
 mod executor;
 mod kubernetes;
 mod machine;
 mod mesos;
 #[cfg(test)]
 mod tests;
+mod version;
 
+use self::acls::MasterAcls;
+use self::agent::NodePorts;
 use super::observed::{ObservedCluster, ObservedMachine, Skew};
 use super::{ClusterCheck, Findings, NodeCheck, Report};
 
-/// The first release with offer constraints, and Apache's last.
-const RECOMMENDED_MESOS: (u32, u32) = (1, 11);
 /// In seconds. A smaller skew has no visible effect.
 const NOTICEABLE_SKEW: u64 = 5;
 /// The cluster's signer backdates certificates by this much.
@@ -20,12 +23,10 @@ const FATAL_SKEW: u64 = 300;
 pub(super) fn node(options: &NodeCheck, observed: &ObservedMachine) -> Report {
     let mut report = Findings::default();
     machine::check(&mut report, options, observed);
-    let node_ports = options.cluster.then(|| mesos::NodePorts::of(observed.node_ports, None));
+    let node_ports = options.cluster.then(|| NodePorts::of(observed.node_ports, None));
     match &observed.agent {
-        Some(Ok(own)) => mesos::agent(&mut report, own, node_ports),
-        Some(Err(error)) if error.status().is_some() => {
-            report.unknown("agent", error, "give --agent-principal and --agent-secret-file of someone who may view it");
-        }
+        Some(Ok(own)) => agent::check(&mut report, own, node_ports, false),
+        Some(Err(error)) if error.status().is_some() => report.unknown("agent", error, agent::GIVE_CREDENTIALS),
         Some(Err(error)) => {
             let fix =
                 "start mesos-agent, or give its address with --agent; `mesolet run` and `mesolet local` need none";
@@ -43,17 +44,24 @@ pub(super) fn node(options: &NodeCheck, observed: &ObservedMachine) -> Report {
 
 pub(super) fn cluster(options: &ClusterCheck, observed: &ObservedCluster) -> Report {
     let mut report = Findings::default();
-    mesos::master(&mut report, options, observed);
     let master = observed.master.iter().flatten().next().filter(|_| options.mesos.client.is_ok());
+    let access = master.zip(options.mesos.client.as_ref().ok());
+    let acls = access.map(|(master, client)| MasterAcls::new(master, observed.probe.as_ref(), client, &options.role));
+    mesos::master(&mut report, options, observed, acls.as_ref());
     let agents = master.map_or(&[][..], |master| &master.agents);
     let api_server = observed.kubernetes.iter().flatten().next();
     let api_server_flags = api_server.and_then(|it| it.api_server_flags.as_ref());
-    let node_ports = options.node.cluster.then(|| mesos::NodePorts::of(options.mesos.node_ports, api_server_flags));
-    for listed in agents {
-        report.for_agent(&listed.name, |report| mesos::agent(report, listed, node_ports));
-    }
-    if master.is_some() {
-        executor::check(&mut report, options, observed);
+    let node_ports = options.node.cluster.then(|| NodePorts::of(options.mesos.node_ports, api_server_flags));
+    if let Some(acls) = &acls {
+        for listed in agents {
+            report.for_agent(&listed.name, |report| {
+                agent::check(report, listed, node_ports, acls.may_filter());
+                if listed.active {
+                    acls.check_agent(report, options, listed);
+                }
+            });
+        }
+        executor::check(&mut report, options, observed, acls);
     }
     let fix = "give the scheduler's --kubeconfig; KUBECONFIG is read only when no cluster is named";
     match &observed.kubernetes {

@@ -9,7 +9,7 @@ use mesolet_proto::client::MasterClient;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use tokio::net::TcpStream;
 
-use super::{TIMEOUT, mesos, skew, with_timeout};
+use super::{TIMEOUT, agent, skew, with_timeout};
 use crate::doctor::observed::{CollectError, ObservedCgroups, ObservedMachine, ObservedRuntime};
 use crate::doctor::{MesosAccess, NodeCheck};
 
@@ -20,7 +20,7 @@ const CAPABILITIES: [(u8, &str); 5] =
 pub(in crate::doctor) async fn node(options: &NodeCheck, mesos: Option<&MesosAccess>) -> ObservedMachine {
     // A node need not have the scheduler's credentials.
     let client = mesos.and_then(|mesos| mesos.client.as_ref().ok()).cloned().unwrap_or_default();
-    let agent = async { Some(mesos::local_agent(mesos?.agent.as_ref(), &client).await) };
+    let agent = async { Some(agent::local(mesos?.agent.as_ref(), &client).await) };
     let master_skew = async {
         let masters = mesos?.masters.clone()?;
         Some(with_timeout(async { skew(MasterClient::new(masters, &client)?.date()).await }).await)
@@ -29,6 +29,11 @@ pub(in crate::doctor) async fn node(options: &NodeCheck, mesos: Option<&MesosAcc
     let api_server_dial = async { Some(dial_url(options.api_server.as_ref()?).await) };
     let (runtime, agent, master_skew, fetch_dial, api_server_dial) =
         tokio::join!(runtime(&options.runtime), agent, master_skew, fetch_dial, api_server_dial);
+    let flags = agent.iter().flatten().flat_map(|agent| &agent.flags).next();
+    // With no access to Mesos this is a probe's task, which has an executor's environment.
+    let agent_tls = if mesos.is_some() { agent::tls_by_flags(flags).await } else { agent::tls_by_environment().await };
+    let is_noexec = |dir: &&String| statvfs(dir.as_str()).is_ok_and(|it| it.flags().contains(FsFlags::ST_NOEXEC));
+    let noexec_work_dir = flags.and_then(|flags| flags.get("work_dir")).filter(is_noexec).cloned();
     ObservedMachine {
         user_id: nix::unistd::geteuid().as_raw(),
         missing_capabilities: missing_capabilities(),
@@ -42,6 +47,8 @@ pub(in crate::doctor) async fn node(options: &NodeCheck, mesos: Option<&MesosAcc
         fetch_dial,
         api_server_dial,
         agent,
+        agent_tls,
+        noexec_work_dir,
         master_skew,
         node_ports: mesos.and_then(|mesos| mesos.node_ports),
     }

@@ -1,5 +1,7 @@
 //! Asks the machine, Mesos and the API server. Every request has a timeout, and a failure is recorded like any result.
 
+mod acls;
+mod agent;
 mod kubernetes;
 mod machine;
 mod mesos;

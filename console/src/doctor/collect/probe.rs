@@ -7,18 +7,19 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use mesolet_contract::{ExecutorSpec, Program, fetch_check_failure, sandbox_path};
-use mesolet_proto::client::{AgentClient, ClientEvent, SchedulerClient, Settings};
+use mesolet_proto::client::{AgentClient, ClientEvent, MasterClient, SchedulerClient, Settings};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
 use mesolet_proto::v1::framework_info::{Capability, capability};
 use mesolet_proto::v1::offer::{Operation, operation};
 use mesolet_proto::v1::scheduler::call;
+use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, FrameworkId, FrameworkInfo, Offer, TaskId, TaskInfo, TaskState, TaskStatus};
 use mesolet_scheduler::{Error, ExecutorProvider, ExecutorSource};
 use tokio::time::{Instant, timeout_at};
 
 use super::mesos::{Agents, MAX_CONCURRENT_AGENTS};
-use super::{TIMEOUT, with_timeout};
+use super::{TIMEOUT, acls, with_timeout};
 use crate::doctor::observed::{CollectError, ProbeResults, ProbeTask};
 use crate::doctor::{ClusterCheck, Finding, NodeCheck, Report};
 
@@ -76,9 +77,12 @@ pub(super) async fn run(
         let (name, client) = &agents[agent];
         let probed = match final_status {
             None => ProbeTask::Unfinished,
+            Some(status) if status.reason == Some(Reason::TaskUnauthorized.into()) => {
+                ProbeTask::Unauthorized { by_agent: status.source() != Source::Master }
+            }
             Some(status) if status.state() != TaskState::TaskFinished => {
                 let known = status.command_exit_code().and_then(|code| fetch_check_failure(i32::from(code) << 8));
-                ProbeTask::Failed(known.unwrap_or(status.message()).to_owned())
+                known.map_or_else(|| ProbeTask::Failed(status.message().to_owned()), ProbeTask::NotRun)
             }
             Some(status) => {
                 ProbeTask::Ran(findings(client.as_ref(), framework.as_str(), status.task_id.as_str()).await)
@@ -88,11 +92,13 @@ pub(super) async fn run(
     };
     let tasks =
         stream::iter(&prober.final_statuses).map(outcome).buffer_unordered(MAX_CONCURRENT_AGENTS).collect().await;
+    let (master, statuses) = (MasterClient::new(masters.clone(), settings)?, prober.final_statuses.values().flatten());
+    let acl_answers = acls::of_probe(&master, &framework, &options.role, &Vec::from_iter(statuses)).await;
     let source = match program {
         Program::Installed(path) => path,
         Program::Fetched { executor, .. } => executor.url.split("/sha256/").next().unwrap_or_default().to_owned(),
     };
-    Ok(ProbeResults { source, tasks })
+    Ok(ProbeResults { source, tasks, acl_answers })
 }
 
 /// Serves the executor on the scheduler's address if that is free, else on another port of that address, else on the
@@ -113,8 +119,9 @@ async fn serve(executor_source: ExecutorSource) -> Result<ExecutorProvider, Erro
 
 /// With no failover timeout, Mesos removes the framework and its tasks as soon as this process is gone.
 fn framework_info(options: &ClusterCheck, settings: &Settings) -> FrameworkInfo {
-    use capability::Type::{GpuResources, MultiRole, ReservationRefinement};
-    let kinds = [MultiRole, ReservationRefinement].into_iter().chain(options.use_gpu_agents.then_some(GpuResources));
+    use capability::Type::{GpuResources, MultiRole, RegionAware, ReservationRefinement};
+    let asked = [options.use_gpu_agents.then_some(GpuResources), options.use_remote_agents.then_some(RegionAware)];
+    let kinds = [MultiRole, ReservationRefinement].into_iter().chain(asked.into_iter().flatten());
     FrameworkInfo {
         name: NAME.to_owned(),
         user: "root".to_owned(),

@@ -1,9 +1,12 @@
 //! Each case breaks one property of a healthy machine or cluster, and names the one finding that must follow.
 
+mod acls;
+mod agents;
+
 use std::collections::BTreeMap;
 
 use mesolet_proto::client::{self, Auth, Settings};
-use mesolet_proto::resources::parse_resources;
+use mesolet_proto::resources::{Resources, parse_resources};
 use mesolet_runtime::{CgroupDriver, NetworkPlugin, RuntimeCapability, RuntimeInfo, RuntimeKind};
 use mesolet_scheduler::ExecutorSource;
 
@@ -28,12 +31,16 @@ fn refusal(status: u16) -> CollectError {
 }
 
 fn agent(number: u8) -> ObservedAgent {
+    let total = Resources::from(parse_resources("cpus:2;mem:1024;ports:[31000-32000]").unwrap());
     ObservedAgent {
         name: format!("agent-{number}"),
         ip: Some([10, 0, 0, number].into()),
         active: true,
         version: "1.11.0".into(),
-        total: parse_resources("cpus:2;mem:1024;ports:[31000-32000]").unwrap().into(),
+        region: None,
+        declared: Some(total.clone()),
+        total,
+        refuses_plain_executors: false,
         flags: Ok(flags(
             "executor_reregistration_timeout=15secs executor_registration_timeout=1mins recovery_timeout=15mins",
         )),
@@ -74,6 +81,8 @@ impl NodeFixture {
             fetch_dial: Some(Ok(())),
             api_server_dial: Some(Ok(())),
             agent: Some(Ok(agent(1))),
+            agent_tls: Some(Ok(())),
+            noexec_work_dir: None,
             master_skew: Some(Ok(Some(4))),
             node_ports: "30000-30999".parse().ok(),
         };
@@ -108,8 +117,10 @@ impl ClusterFixture {
             mesos: MesosAccess { masters: "master".parse().ok(), client, agent: None, node_ports: None },
             node: NodeCheck::default(),
             framework_name: "mesolet".into(),
+            framework_id: None,
             role: "web/front".into(),
             use_gpu_agents: false,
+            use_remote_agents: false,
             agent_selector: Default::default(),
             executor_source: served("10.0.0.9:1"),
             kubeconfig: None,
@@ -124,6 +135,9 @@ impl ClusterFixture {
             skew: Some(0),
             agents: vec![agent(1), agent(2)],
             excluded_agents: 0,
+            region: Some("near".into()),
+            authenticates_operators: Some(true),
+            acl_answers: AclAnswers::new(),
         };
         let node = |n| {
             (
@@ -172,6 +186,7 @@ impl ClusterFixture {
 
     fn resources(&mut self, text: &str) {
         self.agent().total = parse_resources(text).unwrap().into();
+        self.agent().declared = Some(self.agent().total.clone());
     }
 
     fn api(&mut self) -> &mut ObservedKubernetes {
@@ -189,7 +204,8 @@ impl ClusterFixture {
     fn probed(&mut self, second: Option<ProbeTask>) {
         let tasks = [("agent-1", Some(ProbeTask::Ran(Ok(Vec::new())))), ("agent-2", second)];
         let tasks = tasks.into_iter().filter_map(|(name, task)| Some((name.to_owned(), task?))).collect();
-        self.observed.probe = Some(Ok(ProbeResults { source: "http://here:1".into(), tasks }));
+        self.observed.probe =
+            Some(Ok(ProbeResults { source: "http://here:1".into(), tasks, acl_answers: AclAnswers::new() }));
     }
 
     fn report(&self) -> Report {
@@ -252,6 +268,8 @@ fn each_fault_of_a_node_is_one_finding() {
         (|it| it.observed.api_server_dial = Some(Err(error("refused"))), "api-server", Failure, "--advertise-api-server"),
         (|it| it.observed.agent = Some(Err(error("no"))), "agent", Warning, "--agent"),
         (|it| it.observed.agent = Some(Err(refusal(401))), "agent", Unknown, "--agent-principal"),
+        (|it| it.observed.agent_tls = Some(Err(error("is for far"))), "agent-tls", Failure, "is for far"),
+        (|it| it.observed.noexec_work_dir = Some("/w".into()), "executor", Failure, "/w, is mounted noexec"),
         (|it| it.observed.node_ports = None, "node-ports", Warning, "range=30000-30999"),
         (|it| it.observed.master_skew = Some(Ok(Some(-5))), "clock", Warning, "5 s behind"),
     ]);
@@ -273,34 +291,22 @@ fn each_fault_of_mesos_is_one_finding() {
     assert_cases(ClusterFixture::healthy, ClusterFixture::report, &[
         (|it| it.observed.master = None, "master", Unknown, "--master"),
         (|it| it.observed.master = Some(Err(error("no"))), "master", Failure, "--master"),
-        (|it| it.master().version = "1.9.0".into(), "master", Warning, "1.11"),
+        (|it| it.master().version = "1.8.1".into(), "master", Warning, "older than 1.9"),
         (|it| it.master().version = "0.28.2".into(), "master", Failure, "upgrade"),
         (|it| it.observed.master = Some(Err(refusal(401))), "credentials", Failure, "--principal"),
         (|it| it.observed.master = Some(Err(client::Error::Plaintext { peer: "m".into() }.into())), "credentials", Failure, "TLS"),
         (|it| it.options.mesos.client = Err("cannot read /s".into()), "credentials", Failure, "/s"),
         (|it| it.options.mesos.client = Ok(Settings::default()), "credentials", Failure, "--principal"),
         (|it| it.master_flags("authenticate_http_frameworks=false"), "credentials", Warning, "as root"),
-        (|it| it.master_flags("authenticate_http_readwrite=false"), "credentials", Unknown, "--probe"),
-        (|it| it.master().flags = Err(refusal(403)), "credentials", Unknown, "--probe"),
+        (|it| it.master().authenticates_operators = Some(false), "credentials", Unknown, "--probe"),
         (|it| it.observed.probe = Some(Err(refusal(401))), "credentials", Failure, "--secret-file"),
-        (|it| it.observed.probe = Some(Err(refusal(403))), "role", Failure, "register_frameworks"),
+        (|it| it.observed.probe = Some(Err(refusal(403))), "role", Failure, "refuses a framework"),
         (|it| it.master_flags("roles=web,db"), "role", Failure, "among web,db"),
         (|it| it.master_flags("root_submissions=false"), "role", Failure, "--root_submissions"),
-        (|it| it.master_flags("acls={}"), "role", Unknown, "--probe"),
         (|it| it.resources("cpus(we):2;mem:1024"), "role", Warning, "[\"agent-2\"]"),
         (|it| it.resources("cpus:2;mem:1024;gpus:1"), "role", Warning, "--use-gpu-agents"),
         (|it| it.master().agents.clear(), "agent", Failure, "no agent"),
         (|it| (it.master().agents, it.master().excluded_agents) = (Vec::new(), 2), "agent", Failure, "none of the 2"),
-        (|it| it.agent().active = false, "agent", Warning, "REACTIVATE_AGENT"),
-        (|it| it.agent().flags = Err(error("no")), "agent", Warning, "certificates"),
-        (|it| it.agent_flags("containerizers=docker"), "agent", Failure, "--containerizers"),
-        (|it| it.agent_flags("isolation=a,namespaces/pid disallow_sharing_agent_pid_namespace=true"), "agent", Failure, "PID"),
-        (|it| it.agent_flags("recover=cleanup"), "agent", Warning, "reconnect"),
-        (|it| it.agent().flags = Err(refusal(403)), "agent-timeouts", Unknown, "view_flags"),
-        (|it| it.agent_flags("executor_reregistration_timeout=2secs"), "agent-timeouts", Warning, "=15secs\""),
-        (|it| it.agent_flags("executor_registration_timeout=10secs"), "agent-timeouts", Warning, "=1mins or more"),
-        (|it| it.agent_flags("recovery_timeout=1mins"), "agent-timeouts", Warning, "is 1mins"),
-        (|it| it.agent().skew = Some(300), "clock", Failure, "300 s ahead"),
         (|it| it.master().skew = None, "clock", Unknown, "no date"),
     ]);
 }
@@ -316,6 +322,8 @@ fn each_fault_in_getting_the_executor_is_one_finding() {
         (|it| it.observed.served.plugins = 3, "cni", Warning, "/opt/cni/bin"),
         (|it| it.agent().last_launch = None, "executor", Unknown, "--probe"),
         (|it| it.agent().last_launch = Some(LaunchResult::Failed { message: "Failed to fetch".into() }), "executor", Failure, "Failed to fetch"),
+        (|it| it.agent().last_launch = Some(LaunchResult::Exited), "executor", Failure, "noexec"),
+        (|it| it.probed(Some(ProbeTask::NotRun("noexec; remount"))), "executor", Failure, "Some(\"remount\")"),
         (|it| it.observed.probe = Some(Err(error("no"))), "executor", Unknown, "cut short"),
         (|it| it.probed(None), "executor", Unknown, "no offer"),
         (|it| it.probed(Some(ProbeTask::Unfinished)), "executor", Failure, "in time"),

@@ -1,0 +1,157 @@
+//! `mesolet doctor` against Apache Mesos: its flags, its ACLs and its TLS.
+
+use mesolet_integration::{Acls, Machine, Mesos, Process, Profile, Runtime, pod, wait_for};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::{Value, json};
+
+use crate::doctor::Findings;
+
+fn doctor(machine: &Machine, mesos: &Mesos, flags: &[&str]) -> Findings {
+    Findings::of(machine, &[&["--master", mesos.master(), "--pods=pods"], flags].concat())
+}
+
+#[test]
+#[ignore = "make test-real-mesos"]
+fn doctor_passes_a_mesos_as_installed() {
+    let machine = &Machine::start(Runtime::Cri);
+    machine.real_mesos_with(Profile::AsInstalled);
+    let mesos = machine.start_mesos(&[]);
+    doctor(machine, &mesos, &[])
+        .has_no_failure()
+        .has("ok", "master", "Mesos 1.")
+        .has("ok", "acls", "has none")
+        .has("warning", "credentials", "as root")
+        .has("warning", "agent-timeouts", "is 2secs")
+        .has("unknown", "executor", "--probe");
+    doctor(machine, &mesos, &["--probe"]).has_no_failure().has("ok", "executor", "a task ran").has("ok", "runtime", "");
+}
+
+#[test]
+#[ignore = "make test-real-mesos"]
+fn doctor_names_each_acl_that_is_taken_out_of_the_shipped_file() {
+    let machine = &Machine::start(Runtime::Cri);
+    let real = machine.real_mesos_with(Profile::Hardened);
+    let mesos = machine.start_mesos(&[]);
+    let names = Acls::shipped().names();
+    let with = |flags: &[&str]| doctor(machine, &mesos, &[&["--role=mesolet"], flags].concat());
+    machine.check("the whole file is enough", || {
+        with(&["--probe"])
+            .has_no_failure()
+            .has("ok", "acls", "all that the scheduler does")
+            .has("ok", "acls", "run_tasks and access_sandboxes")
+            .has("ok", "agent-tls", "")
+            .has("warning", "agent", "--cgroups_enable_cfs");
+    });
+    for name in &names {
+        machine.check(name, || {
+            real.set_acls(&Acls::shipped().without(name).with_tester());
+            mesos.kill_agent();
+            mesos.kill_master();
+            mesos.start_master();
+            mesos.start_agent();
+            if name != "register_agents" {
+                wait_for("the agent to rejoin", || mesos.query("GET_AGENTS")["agents"][0]["active"] == true);
+            }
+            wait_for("a leader", || mesos.query("GET_HEALTH")["healthy"] == true);
+            assert_eq!(with(&[]).blames(&names), [name]);
+        });
+    }
+}
+
+#[test]
+#[ignore = "make test-real-mesos"]
+fn a_probe_names_the_missing_acls_that_no_flag_shows() {
+    let machine = &Machine::start(Runtime::Cri);
+    let real = machine.real_mesos_with(Profile::Secure);
+    let mesos = machine.start_mesos(&[]);
+    let names = Acls::shipped().names();
+    for lacking in [
+        &["register_frameworks"][..],
+        &["run_tasks", "view_roles"],
+        &["access_sandboxes", "view_tasks"],
+        &["teardown_frameworks", "view_frameworks"],
+    ] {
+        machine.check(lacking[0], || {
+            let mut lacking = [lacking, &["view_flags"]].concat();
+            real.set_acls(&lacking.iter().fold(Acls::shipped(), |acls, name| acls.without(name)).with_tester());
+            mesos.restart();
+            let mut blamed = doctor(machine, &mesos, &["--probe"]).blames(&names);
+            blamed.sort();
+            lacking.sort();
+            assert_eq!(blamed, lacking);
+        });
+    }
+}
+
+#[test]
+#[ignore = "make test-real-mesos"]
+fn doctor_fails_an_agent_on_which_root_cannot_mount() {
+    let machine = &Machine::start(Runtime::Cri);
+    machine.real_mesos_with(Profile::AsInstalled);
+    let few =
+        json!({"capabilities": ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_ADMIN", "NET_RAW", "SYS_PTRACE"]});
+    let mesos = machine.start_mesos(&["--isolation=linux/capabilities", &format!("--bounding-capabilities={few}")]);
+    doctor(machine, &mesos, &["--probe"]).has("failure", "agent", "--bounding_capabilities lacks SYS_ADMIN").has(
+        "failure",
+        "privileges",
+        "CAP_SYS_ADMIN",
+    );
+}
+
+/// Starts a master or agent with TLS, and with a certificate that has nothing but the common name `localhost`.
+fn start_with_tls(machine: &Machine, part: &str, port: u16, flags: &[&str]) -> Process {
+    let mut command = machine.command(machine.real_mesos().program());
+    command.args(["local", part, &format!("--listen=127.0.0.1:{port}"), "--dir", part]).args(flags);
+    command.env("LIBPROCESS_SSL_ENABLED", "1").env("LIBPROCESS_SSL_CIPHERS", "ECDHE+AESGCM");
+    command.env("LIBPROCESS_SSL_CERT_FILE", machine.dir().join("own.crt"));
+    let process = machine.spawn(command.env("LIBPROCESS_SSL_KEY_FILE", machine.dir().join("own.key")));
+    process.wait_for_stderr(if part == "master" { "Recovered 0 agents" } else { "egistered with master" });
+    process
+}
+
+#[test]
+#[ignore = "make test-real-mesos"]
+fn an_agents_certificate_needs_no_address_and_doctor_names_one_that_is_refused() {
+    let machine = &Machine::start(Runtime::Cri);
+    machine.real_mesos_with(Profile::AsInstalled);
+    let named = |name: &str, is_ca| {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = is_ca;
+        params
+    };
+    let authority = |name| named(name, IsCa::Ca(BasicConstraints::Unconstrained));
+    let [ca, other] = ["ca", "other"]
+        .map(|name| CertifiedIssuer::self_signed(authority(name), KeyPair::generate().unwrap()).unwrap());
+    let key = KeyPair::generate().unwrap();
+    let cert = machine.write("own.crt", named("localhost", IsCa::NoCa).signed_by(&key, &ca).unwrap().pem());
+    let key = machine.write("own.key", key.serialize_pem());
+    machine.write("ca.crt", ca.pem());
+
+    let _master = start_with_tls(machine, "master", 5050, &[]);
+    let start_agent = |variables: Value| {
+        start_with_tls(machine, "agent", 5051, &[&format!("--executor-environment-variables={variables}")])
+    };
+    let access = ["--master=https://localhost:5050", "--ca-file=ca.crt"];
+    let with = |flags: &[&str]| Findings::of(machine, &[&access[..], &["--pods=pods"], flags].concat());
+    let node = ["--node", "--agent=https://localhost:5051"];
+    machine.check("the agent's own certificate, under the older names, is enough", || {
+        let ciphers = "ECDHE+AESGCM";
+        let _agent = start_agent(
+            json!({"SSL_ENABLED": "1", "SSL_CERT_FILE": cert, "SSL_KEY_FILE": key, "SSL_CIPHERS": ciphers}),
+        );
+        with(&node).has("ok", "agent-tls", "");
+        with(&["--probe"]).has_no_failure().has("ok", "agent-tls", "");
+        let manifest = pod("p", json!({"restartPolicy": "Never", "containers": [{"sh": "echo hi"}]})).to_string();
+        assert!(machine.run_with(&manifest, &access).success().stdout.contains("hi"));
+    });
+    machine.check("a certificate of another CA is refused", || {
+        let other = machine.write("other.crt", other.pem());
+        let _agent = start_agent(json!({"LIBPROCESS_SSL_ENABLED": "1", "LIBPROCESS_SSL_CA_FILE": other}));
+        with(&node).has("failure", "agent-tls", "not signed by a CA that was given");
+    });
+    machine.check("executors with no TLS are reported", || {
+        let _agent = start_agent(json!({}));
+        with(&[]).has("failure", "agent-tls", "LIBPROCESS_SSL_ENABLED");
+    });
+}
