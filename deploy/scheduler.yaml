@@ -11,7 +11,8 @@ kubeconfig: /etc/mesolet/kubeconfig
 # Beside kube-scheduler, only the pods that ask for this name are placed.
 #scheduler-name: mesolet
 
-#role: kubernetes
+# These names are those of mesos-acls.json.
+#role: mesolet
 #principal: mesolet
 #secret-file: /etc/mesolet/secret
 # Beyond loopback the secret is sent only over TLS, unless you allow plaintext.
