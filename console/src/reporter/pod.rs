@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use mesolet_contract::{DefaultRequests, Phase, Redactor, StatusUpdate, TaskRequests};
+use mesolet_placement::UnschedulableReason::NodeNotReady;
 use mesolet_pod::PodExt;
 use mesolet_proto::resources::Scalar;
 use mesolet_proto::v1::TaskState;
@@ -96,9 +97,10 @@ fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&StatusUpdate>, c
         }
     };
     match &snapshot.stage {
-        // A failed launch clears the per-agent reasons, so any that are present are newer than it.
+        // A failed launch clears the per-agent reasons, so any that are present are newer than it. But if Nodes are not
+        // ready since, the failure says more.
         PodStage::Pending(explanation) => failed_launches
-            .filter(|_| explanation.as_ref().is_none_or(|it| it.reasons.is_empty()))
+            .filter(|_| explanation.iter().flat_map(|it| &it.reasons).all(|(_, it)| matches!(it, NodeNotReady(_))))
             .unwrap_or_else(|| pending::diagnose(explanation.as_ref(), context.offers)),
         PodStage::Launched(it) if it.unreachable || context.agent_state == Some(AgentState::Disconnected) => {
             task::unreachable(node, &it.agent, it.unreachable)

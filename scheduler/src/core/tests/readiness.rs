@@ -1,7 +1,5 @@
 //! Agents that cannot run pods, or not with all of their cpus.
 
-use std::sync::Arc;
-
 use mesolet_contract::agent_flags::AgentFlags;
 
 use super::*;
@@ -24,12 +22,6 @@ impl Fixture {
 
     fn not_ready(&self) -> Option<(NotReadyReason, String)> {
         self.core.agent_description(&"a".into()).unwrap().not_ready.map(|it| (it.reason, it.message))
-    }
-
-    /// An offer from an agent on which no executor is left.
-    fn offer_vacant(&mut self) {
-        let offer = Offer { executor_ids: vec![], ..self.offer_of("a", 2.1) };
-        self.handle_event(events::offers(vec![offer]));
     }
 
     fn end_last_task(&mut self, state: TaskState, source: Source) {
@@ -82,13 +74,13 @@ fn an_agent_on_which_three_executors_fail_is_not_ready_until_a_sweep_succeeds() 
     let mut fixture = Fixture::new();
     fixture.core.use_api_server(Some(10250));
     fixture.list_agent("cpus:2.1;mem:1000", Value::Null);
-    let node = fixture.core.agent_description(&"a".into()).unwrap().node;
-    fixture.core.set_node_object(fixture.now, &"a".into(), &Arc::clone(&node));
+    let node = serde_json::from_value(json!({"metadata": {"name": "a"}})).unwrap();
+    fixture.core.set_node_object(fixture.now, &"a".into(), &mesolet_placement::Node::from_api(&node).into());
     fixture.add("p", "1");
     for _ in 0..3 {
         assert_eq!(fixture.not_ready(), None);
         fixture.wait(10);
-        fixture.offer_vacant();
+        fixture.offer_vacant("a");
         fixture.end_last_task(TaskState::TaskFailed, Source::Agent);
     }
     let (reason, message) = fixture.not_ready().unwrap();
@@ -97,7 +89,7 @@ fn an_agent_on_which_three_executors_fail_is_not_ready_until_a_sweep_succeeds() 
     fixture.core.remove_pod(fixture.now, &PodUid::new("p").unwrap(), None);
     for (outcome, is_ready) in [(TaskState::TaskFailed, false), (TaskState::TaskFinished, true)] {
         fixture.wait(10);
-        fixture.offer_vacant();
+        fixture.offer_vacant("a");
         assert_eq!(fixture.launched.last().unwrap().name, mesolet_contract::sweep::TASK_NAME);
         fixture.end_last_task(outcome, Source::Executor);
         assert_eq!(fixture.not_ready().is_none(), is_ready);

@@ -7,7 +7,7 @@ use crate::manifests::{Journal, ManifestController};
 
 impl Fixture {
     /// Offers an agent that has no executor, and gives the task that is launched there.
-    fn offer_vacant(&mut self, agent: &str) -> Option<TaskInfo> {
+    pub(super) fn offer_vacant(&mut self, agent: &str) -> Option<TaskInfo> {
         let (offer, before) = (Offer { executor_ids: vec![], ..self.offer_of(agent, 2.1) }, self.launched.len());
         self.handle_event(events::offers(vec![offer]));
         self.launched.get(before).cloned()

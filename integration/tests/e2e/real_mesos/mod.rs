@@ -1,5 +1,10 @@
 //! What only Apache Mesos can show. `make test-real-mesos` runs these, and other modules' tests on it too.
 
+mod acls;
+mod load;
+mod neighbours;
+mod principals;
+
 use std::cell::RefCell;
 use std::fs;
 
@@ -90,7 +95,7 @@ fn pods_outlive_an_agent_restart_and_two_master_failovers(machine: &Machine) {
     let agent = start_agent();
     let plane = machine.start_control_plane_with(&["--disable-admission-plugins=TaintNodesByCondition"]);
     plane.start_controllers(&["--controllers=csrsigning"]);
-    plane.apply(include_str!("../../../deploy/rbac.yaml"));
+    plane.apply(include_str!("../../../../deploy/rbac.yaml"));
     let mut scheduler = machine.mesolet(&["scheduler", "--master", machine.real_mesos().url(), "--run-proxy=false"]);
     scheduler.args(["--leader-elect=false", "--network-plugin=runtime", "--install-routes=false"]);
     scheduler.arg("--executor-path").arg(machine.binary());
