@@ -26,6 +26,15 @@ pub(crate) fn forbidden(message: &str) -> CallError {
     CallError(StatusCode::FORBIDDEN, message.to_owned())
 }
 
+/// The answer to an operator who lacks a permission. As in Mesos, it does not say which.
+pub(crate) fn permission_denied() -> CallError {
+    forbidden("403 Forbidden.")
+}
+
+pub(crate) fn unauthenticated() -> CallError {
+    CallError(StatusCode::UNAUTHORIZED, "401 Unauthorized.".to_owned())
+}
+
 pub(crate) fn invalid(message: impl Display) -> CallError {
     CallError(StatusCode::BAD_REQUEST, message.to_string())
 }

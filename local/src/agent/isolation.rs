@@ -108,10 +108,14 @@ pub(super) fn disk_usage(dir: &Path, stop: &dyn Fn() -> bool) -> u64 {
     bytes
 }
 
-/// The ports on which the processes of the executor `leader` listen. Like Mesos, this sees only TCP over IPv4, in the
+/// The ports on which the processes of the executor `leader` listen. Like Mesos, this sees only TCP, and only in the
 /// agent's network namespace.
 pub(super) fn listening_ports(leader: u32) -> Ranges {
-    let sockets = procfs::net::tcp().into_iter().flatten().filter(|socket| socket.state == TcpState::Listen);
+    let sockets = [procfs::net::tcp(), procfs::net::tcp6()]
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|socket| socket.state == TcpState::Listen);
     let ports: BTreeMap<u64, u16> = sockets.map(|socket| (socket.inode, socket.local_address.port())).collect();
     // Mesos knows a container's processes by its cgroup, so one that has moved to another no longer counts.
     let cgroup = cgroup_of(leader);

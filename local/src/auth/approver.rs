@@ -5,7 +5,7 @@ use std::sync::Arc;
 use mesolet_proto::v1::{ExecutorInfo, FrameworkInfo, Resource, Task, TaskInfo};
 
 use super::acls::{Acls, Permission};
-use crate::wire::{Result, forbidden};
+use crate::wire::{Result, permission_denied};
 
 #[derive(Clone)]
 pub(crate) struct Approver {
@@ -39,9 +39,8 @@ impl Approver {
         self.acls.allow(permission, self.principal.as_deref(), object)
     }
 
-    /// As in Mesos, the 403 has no body, and so does not say which permission is missing.
     pub(crate) fn require(&self, permission: Permission, object: Option<&str>) -> Result {
-        if self.allows(permission, object) { Ok(()) } else { Err(forbidden("")) }
+        if self.allows(permission, object) { Ok(()) } else { Err(permission_denied()) }
     }
 
     pub(crate) fn can_subscribe_with(&self, roles: &[&str]) -> bool {

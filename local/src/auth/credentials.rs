@@ -11,11 +11,12 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use headers::authorization::Basic;
 use headers::{Authorization, HeaderMapExt};
+use http::HeaderMap;
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
-use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::wire::unauthenticated;
 use crate::{Error, flags};
 
 /// Who made a request. `None` where the endpoint asks for no credentials, even if the request has some.
@@ -93,7 +94,7 @@ async fn authenticate(State(realm): State<Realm>, mut request: Request, next: Ne
     let principal = realm.credentials.as_ref().and_then(|known| known.authenticate(request.headers()));
     if realm.credentials.is_some() && principal.is_none() {
         let challenge = format!("Basic realm=\"{}\"", realm.name);
-        return (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, challenge)]).into_response();
+        return ([(WWW_AUTHENTICATE, challenge)], unauthenticated()).into_response();
     }
     request.extensions_mut().insert(Principal(principal));
     next.run(request).await

@@ -1,6 +1,5 @@
 //! The agent's own checks of executors, launches and readers of sandboxes. It does not rely on the master's.
 
-use http::StatusCode;
 use mesolet_proto::v1::task_status::Reason;
 use mesolet_proto::v1::{ContainerId, FrameworkId, TaskState};
 
@@ -8,7 +7,7 @@ use super::{AgentCore, ExecutorKey};
 use crate::auth::{Approver, Permission, executor_user, task_user};
 use crate::link::Launch;
 use crate::tasks::StatusTemplate;
-use crate::wire::{CallError, Result, forbidden};
+use crate::wire::{Result, forbidden, unauthenticated};
 
 impl AgentCore {
     /// The container that an executor's bearer token is for, or `None` if executors need no token.
@@ -16,7 +15,7 @@ impl AgentCore {
         let Some(key) = self.policy.token_key.as_ref().filter(|_| self.policy.authenticate_executors) else {
             return Ok(None);
         };
-        token.and_then(|token| key.verify(token)).map(Some).ok_or(CallError(StatusCode::UNAUTHORIZED, String::new()))
+        token.and_then(|token| key.verify(token)).map(Some).ok_or_else(unauthenticated)
     }
 
     /// A token is good for one run of one executor.

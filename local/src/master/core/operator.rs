@@ -12,7 +12,7 @@ use super::agents::AgentRemoval;
 use super::authorize::authorize_operation;
 use crate::auth::{Approver, Permission};
 use crate::master::validate::convert;
-use crate::wire::{CallError, Result, forbidden, invalid, required};
+use crate::wire::{CallError, Result, invalid, permission_denied, required};
 
 pub(crate) enum OperatorResponse {
     Status(StatusCode),
@@ -107,8 +107,7 @@ impl MasterCore {
         let total = &self.agents.get(id).ok_or(invalid("No agent found with specified ID"))?.total;
         let (kind, principal) = (operation.r#type(), approver.principal.as_deref());
         let conversion = convert(operation, None, principal, total)?;
-        // Mesos tells an operator no reason.
-        authorize_operation(approver, kind, &conversion).map_err(|_| forbidden(""))?;
+        authorize_operation(approver, kind, &conversion).map_err(|_| permission_denied())?;
         let used = self.used_resources().into_iter().filter(|((agent, _), _)| *agent == id);
         let unused = used.fold(total.clone(), |unused, (_, used)| unused - used.unallocated());
         let needed = &conversion.from;
