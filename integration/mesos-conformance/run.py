@@ -86,7 +86,8 @@ def main() -> int:
             parts.append(Part(mesolet, "agent", folder, parts, "--master", master, "--resources", RESOURCES))
             pytest = [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--master={master}"]
             restarts = [part.restart_option() for part in parts]
-            status = subprocess.run([*pytest, *restarts, *arguments], cwd=SUITE, check=False).returncode
+            command = [*pytest, *restarts, f"--mesolet={mesolet}", *arguments]
+            status = subprocess.run(command, cwd=SUITE, check=False).returncode
         finally:
             for part in reversed(parts):
                 part.stop()
