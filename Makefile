@@ -172,6 +172,7 @@ soak: compile
 	$(NEXTEST) soak $(IGNORED) $(RUNTIME)
 
 # faults: ONLY=WORD,WORD chooses the cells whose names contain one of the words, and JOBS=N the number of clusters.
+# Both run on Apache Mesos if MESOLET_TEST_MESOS names one.
 # churn: MINUTES=30 is its length, and SEED=N repeats the choices of an earlier run.
 faults churn: compile
 	MESOLET_TEST_PATIENCE=180 $(NEXTEST) $@ $(IGNORED)

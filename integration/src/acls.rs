@@ -5,7 +5,8 @@ use serde_json::{Map, Value, json};
 use crate::real_mesos::TESTER;
 
 /// The ACLs that the tests' own calls need, each with the name of its object.
-const TESTER_RULES: [(&str, &str); 27] = [
+const TESTER_RULES: [(&str, &str); 28] = [
+    ("register_agents", "agents"),
     ("register_frameworks", "roles"),
     ("run_tasks", "users"),
     ("teardown_frameworks", "framework_principals"),

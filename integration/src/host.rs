@@ -68,22 +68,29 @@ impl ClusterHost<'_> {
     }
 
     /// Drops the arriving packets that match an nftables expression. As on a broken link, no sender is told.
+    /// `table` names the rules that end together.
     #[track_caller]
-    pub fn drop_packets(&self, matching: &str) {
-        let chain = "add chain ip cuts input { type filter hook input priority -50; }";
-        self.nft(&format!("add table ip cuts; {chain}; add rule ip cuts input {matching} drop"));
+    pub fn drop_packets(&self, table: &str, matching: &str) {
+        let chain = format!("add chain ip {table} input {{ type filter hook input priority -50; }}");
+        self.nft(&format!("add table ip {table}; {chain}; add rule ip {table} input {matching} drop")).unwrap();
     }
 
+    /// A host that has died has lost its rules already.
     #[track_caller]
-    pub fn stop_dropping_packets(&self) {
-        self.nft("add table ip cuts; delete table ip cuts");
+    pub fn stop_dropping_packets(&self, table: &str) {
+        if let Err(error) = self.nft(&format!("add table ip {table}; delete table ip {table}")) {
+            assert!(fs::read_link(format!("/proc/{}/ns/net", self.init)).is_err(), "{error}");
+        }
     }
 
-    #[track_caller]
-    fn nft(&self, script: &str) {
+    fn nft(&self, script: &str) -> Result<(), String> {
         let mut command = self.machine.command("nsenter");
         let output = command.arg(format!("--net=/proc/{}/ns/net", self.init)).args(["nft", script]).output().unwrap();
-        assert!(output.status.success(), "nft {script}: {}", String::from_utf8_lossy(&output.stderr));
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err(format!("nft {script}: {}", String::from_utf8_lossy(&output.stderr)))
+        }
     }
 
     /// The IDs of the runtime's containers and sandboxes, running or not, that belong to none of these pods.

@@ -70,7 +70,7 @@ pub use real_mesos_profile::Profile;
 pub use registry::Registry;
 pub use registry_proxy::RegistryProxy;
 pub use runtime::{Container, Runtime};
-pub use settings::{binary_under_test, mesos_installation, uses_systemd};
+pub use settings::{binary_under_test, mesos_installation, mesos_profile, uses_systemd};
 pub use system::ProcessInfo;
 pub use wait::{WaitResult, wait_for};
 

@@ -1,6 +1,7 @@
 //! A Mesos master and agent on a machine.
 
 use std::ffi::OsStr;
+use std::io;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
@@ -65,8 +66,16 @@ impl Machine {
         if let Some(real) = self.real_mesos.get() {
             return real.call(address, call);
         }
-        let reply = http::post_json(address, "/api/v1", call).and_then(Reply::ok).unwrap();
-        if reply.body.is_empty() { Value::Null } else { reply.json() }
+        self.try_call_mesos(address, call).unwrap()
+    }
+
+    /// As [`Self::call_mesos`], with one attempt, for a Mesos that may be away.
+    pub fn try_call_mesos(&self, address: &str, call: &Value) -> io::Result<Value> {
+        let body = match self.real_mesos.get() {
+            Some(real) => real.request(address, "/api/v1", Some(call)).map_err(io::Error::other)?.into_bytes(),
+            None => http::post_json(address, "/api/v1", call)?.ok()?.body,
+        };
+        Ok(if body.is_empty() { Value::Null } else { serde_json::from_slice(&body)? })
     }
 }
 

@@ -19,7 +19,7 @@ if [[ $secure ]]; then
 fi
 [[ $part != execute ]] || exec "$prefix/bin/mesos-execute" "$@"
 
-flags=() for_executors=${MESOLET_EXECUTOR_ENVIRONMENT_VARIABLES-'{}'}
+flags=() credential=agent.json for_executors=${MESOLET_EXECUTOR_ENVIRONMENT_VARIABLES-'{}'}
 # The conformance cases look at all that an executor gets.
 [[ $profile != open ]] || for_executors='{}'
 while (($#)); do
@@ -37,6 +37,12 @@ while (($#)); do
   listen) MESOS_IP=${value%:*} MESOS_PORT=${value##*:} ;;
   executor-environment-variables) for_executors=$value ;;
   executor-reregistration-timeout) [[ $profile == as-installed ]] || flags+=("--${name//-/_}=$value") ;;
+  resources)
+    flags+=("--resources=$value")
+    # A master takes an agent with a static reservation only if its principal may reserve for that role and for `*`,
+    # which the shipped ACLs do not allow `mesos-agent`.
+    [[ $profile != hardened || $value != *\(* ]] || credential=tester.json
+    ;;
   log-level) [[ $value != trace ]] || export GLOG_v=2 ;;
   master) [[ $value != zk://* ]] || zookeeper=$value ;;
   *) flags+=("--${name//-/_}=$value") ;;
@@ -75,11 +81,13 @@ MESOS_CGROUPS_ROOT=${cgroup_root#/}/mesos-$MESOS_IP-$MESOS_PORT MESOS_HOSTNAME=$
 if [[ $MESOS_IP == 127.* ]]; then MESOS_HOSTNAME=localhost MESOS_ADVERTISE_IP=$MESOS_IP MESOS_IP=0.0.0.0; fi
 if [[ $secure ]]; then
   MESOS_ISOLATION+=,filesystem/linux,namespaces/pid
-  MESOS_CREDENTIAL=$here/agent.json MESOS_HTTP_CREDENTIALS=$here/agent-users.json
+  MESOS_CREDENTIAL=$here/$credential MESOS_HTTP_CREDENTIALS=$here/agent-users.json
   MESOS_AUTHENTICATE_HTTP_EXECUTORS=true MESOS_JWT_SECRET_KEY=$here/secret
 fi
 if [[ $profile == hardened ]]; then
-  MESOS_ISOLATION+=,disk/du,network/ports MESOS_CGROUPS_ENABLE_CFS=true
+  MESOS_ISOLATION+=,disk/du MESOS_CGROUPS_ENABLE_CFS=true
+  # That isolator needs the freezer of cgroup v1, and no agent starts with it on v2.
+  [[ -e /sys/fs/cgroup/cgroup.controllers ]] || MESOS_ISOLATION+=,network/ports
   # The default intervals, 15 s and 30 s, are longer than most tests.
   MESOS_ENFORCE_CONTAINER_DISK_QUOTA=true MESOS_CONTAINER_DISK_WATCH_INTERVAL=1secs
   MESOS_ENFORCE_CONTAINER_PORTS=true MESOS_CONTAINER_PORTS_WATCH_INTERVAL=1secs

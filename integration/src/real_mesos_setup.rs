@@ -100,6 +100,7 @@ fn write_keys(folder: &Path) {
         ),
         ("agent-users.json", json!({"credentials": ([READER, TESTER].map(credential))}).to_string()),
         ("agent.json", credential(AGENT_PRINCIPAL).to_string()),
+        ("tester.json", credential(TESTER).to_string()),
     ] {
         fs::write(folder.join(name), text).unwrap();
     }

@@ -39,7 +39,7 @@ pub fn mesos_installation() -> Option<PathBuf> {
 }
 
 /// How Apache Mesos is configured, unless a test chooses.
-pub(crate) fn mesos_profile() -> Profile {
+pub fn mesos_profile() -> Profile {
     let Some(name) = non_empty("MESOLET_TEST_MESOS_PROFILE") else { return Profile::Secure };
     let known = Profile::SELECTABLE.into_iter().find(|profile| profile.name() == name);
     known.unwrap_or_else(|| panic!("MESOLET_TEST_MESOS_PROFILE is secure, as-installed or hardened, not {name:?}"))

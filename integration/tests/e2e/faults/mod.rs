@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `testbed` | The cluster, with its timeouts shortened, and the operations on it. |
 //! | `workload`, `monitor` | The pods, and the threads that watch them and send them requests. |
+//! | `held_launch` | Keeps a task between the agent and its executor. |
 //! | `cells` | The faults. |
 //! | `runner` | Runs one cell: holds pods in each stage of their life, injects the fault, and verifies the result. |
 //! | `invariants`, `self_test` | What must hold, and a test that each violation is detected. |
@@ -12,6 +13,7 @@
 
 mod cells;
 mod churn;
+mod held_launch;
 mod invariants;
 mod monitor;
 mod runner;
@@ -25,7 +27,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::{env, thread};
 
-use mesolet_integration::{Machine, Runtime};
+use mesolet_integration::{Machine, Runtime, mesos_installation, mesos_profile};
 
 use self::cells::{Cell, Timing};
 use self::testbed::Testbed;
@@ -51,6 +53,11 @@ fn matrix() {
     let mut cells = cells::all();
     cells.retain(|cell| only.split(',').any(|word| cell.name.contains(word)));
     assert!(!cells.is_empty(), "no cell's name contains any of ONLY={only}");
+    if let Some(installation) = mesos_installation() {
+        // A cut link or a held launch only delays what TCP carries, so no cell needs the local Mesos's rules.
+        let (place, profile) = (installation.display(), mesos_profile().name());
+        println!("on the Mesos in {place}, {profile}: {} cells, and none left out", cells.len());
+    }
     let jobs = env::var("JOBS").map_or(2, |jobs| jobs.parse().expect("JOBS is a number"));
     let (total, queue, failed) = (cells.len(), Mutex::new(VecDeque::from(cells)), Mutex::new(Vec::new()));
     thread::scope(|scope| {

@@ -8,10 +8,11 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use mesolet_integration::{
-    Api, Cluster, ClusterHost, Machine, ProcessInfo, Registry, RegistryProxy, Runtime, http, wait_for,
+    Api, Cluster, ClusterHost, Machine, ProcessInfo, Registry, RegistryProxy, Runtime, wait_for,
 };
 use serde_json::{Value, json};
 
+use super::held_launch::HeldLaunch;
 use super::monitor::Monitor;
 use super::{symptoms, workload};
 
@@ -40,6 +41,7 @@ pub(super) struct Testbed<'m> {
     pub(super) registry: Registry,
     pub(super) registry_proxy: RegistryProxy,
     pub(super) monitor: Monitor,
+    held_launch: HeldLaunch,
     hosts: Mutex<Vec<(&'static str, Arc<ClusterHost<'m>>)>>,
     serial: AtomicUsize,
 }
@@ -68,6 +70,7 @@ impl<'m> Testbed<'m> {
             registry: machine.start_registry(),
             registry_proxy: RegistryProxy::default(),
             monitor: Monitor::start(AGENTS.map(|agent| cgroup_of(machine, agent))),
+            held_launch: HeldLaunch::default(),
             hosts: Vec::from(hosts).into(),
             serial: AtomicUsize::new(0),
             cluster,
@@ -89,10 +92,31 @@ impl<'m> Testbed<'m> {
 
     /// Starts a host that has died, with an empty disk.
     pub(super) fn boot(&self, agent: &'static str) {
+        if self.cluster.real().is_some() {
+            // The hosts share one kernel, and so one boot ID. Apache Mesos must see a new one, or it takes the PIDs
+            // that it has stored for those of live executors.
+            let stored = self.meta_dir(agent).join("boot_id");
+            assert!(stored.is_file(), "the agent has stored no {}", stored.display());
+            fs::write(stored, "an-earlier-boot").unwrap();
+        }
         self.cluster.local("up", &[]).success();
         let host = self.cluster.host(agent).into();
         self.hosts.lock().unwrap().insert(0, (agent, host));
         self.relay_registry(agent);
+    }
+
+    /// Makes the agent take a new ID once it has shut down.
+    ///
+    /// Apache Mesos's agent keeps its ID through every shutdown (`Slave::shutdown` and `Slave::finalize` leave it), and
+    /// one that was marked gone is refused at each start until the operator removes this link.
+    pub(super) fn forget_agent_id(&self, agent: &str) {
+        if self.cluster.real().is_some() {
+            fs::remove_file(self.meta_dir(agent).join("slaves/latest")).unwrap();
+        }
+    }
+
+    fn meta_dir(&self, agent: &str) -> PathBuf {
+        self.cluster.dir().join(format!("hosts/{agent}/agent/meta"))
     }
 
     pub(super) fn next_serial(&self) -> usize {
@@ -115,14 +139,13 @@ impl<'m> Testbed<'m> {
         })
     }
 
-    pub(super) fn mesos(&self, call: Value) -> io::Result<http::Reply> {
-        http::post_json(self.cluster.master(), "/api/v1", &call)?.ok()
+    pub(super) fn mesos(&self, call: Value) -> io::Result<Value> {
+        self.machine.try_call_mesos(self.cluster.master(), &call)
     }
 
     /// The result of an operator call that takes no argument.
     pub(super) fn query(&self, kind: &str) -> io::Result<Value> {
-        let mut answer: Value = serde_json::from_slice(&self.mesos(json!({"type": kind}))?.body)?;
-        Ok(answer[kind.to_lowercase()].take())
+        Ok(self.mesos(json!({"type": kind}))?[kind.to_lowercase()].take())
     }
 
     /// `None` unless the master lists it, and it is connected.
@@ -132,29 +155,19 @@ impl<'m> Testbed<'m> {
         active.find(|it| it["agent_info"]["hostname"] == agent).map(|it| it["agent_info"]["id"].clone())
     }
 
-    fn victim_address(&self) -> String {
-        format!("{}:5051", self.host(AGENTS[0]).address)
-    }
-
     /// Launches the pod, and keeps its task between the agent and the executor until [`Self::release`].
     pub(super) fn hold_launch(&self, pod: &Value) {
-        let rule = json!({"peer": "executor", "direction": "to", "type": "LAUNCH", "action": "hold", "times": 1});
-        http::post_json(&self.victim_address(), "/faults", &rule).and_then(http::Reply::ok).unwrap();
-        wait_for("the pod to be made", || self.api.create("pods", pod));
-        wait_for("the launch to be held", || {
-            http::get(&self.victim_address(), "/faults").unwrap().json()[0]["hits"] == 1
-        });
+        self.held_launch.hold(self, pod);
     }
 
-    /// Lets every pod that is held in its stage go on. A frozen agent gets the request when it is thawed.
+    /// Lets every pod that is held in its stage go on.
     pub(super) fn release(&self) {
         self.registry_proxy.resume();
         self.release_all_but_the_pull();
     }
 
     pub(super) fn release_all_but_the_pull(&self) {
-        let agent = self.victim_address();
-        thread::spawn(move || http::request(&agent, "DELETE", "/faults", &[], b""));
+        self.held_launch.release(self);
         workload::release(self);
     }
 
@@ -195,7 +208,8 @@ fn role(process: &ProcessInfo) -> Option<&str> {
     let program = Path::new(process.args.first()?).file_name()?.to_str()?;
     let word = |index: usize| process.args.get(index).map(String::as_str);
     match word(1).filter(|_| program == "mesolet") {
-        None => Some(program),
+        // Apache Mesos's programs are `mesos-master` and `mesos-agent`.
+        None => Some(program.strip_prefix("mesos-").unwrap_or(program)),
         Some("local") => word(2),
         Some("executor") => process.args.iter().find_map(|arg| arg.strip_prefix("--role=")).or(Some("supervisor")),
         other => other,

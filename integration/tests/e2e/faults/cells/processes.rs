@@ -11,7 +11,8 @@ use crate::faults::workload::cordon;
 const PARTS: [(&str, &str, &str, u64, u64, Impact); 6] = [
     // Unreachable after 24 s, and given up by its executor after 40 s.
     ("agent", AGENTS[0], "agent", SHORT, 30, Impact::None),
-    // A silent master is given up after three heartbeats of 15 s.
+    // A silent master is given up after three heartbeats of 15 s. Apache Mesos's loses its ZooKeeper session after
+    // 10 s: a frozen one then exits when it is thawed, and a new one leads only once that session has expired.
     ("master", "control", "master", SHORT, 50, Impact::None),
     // The Lease lasts 12 s, and the next scheduler waits that long too. By then the executor has given up on the bind.
     ("scheduler", "control", "scheduler", SHORT, 35, Impact::None),

@@ -32,6 +32,7 @@ pub(super) fn cells() -> Vec<Cell> {
         Cell::new("child-dies-with-agent-away", None, AnyTimeWithRestart, |testbed| child_dies_without(testbed, AGENT)),
         Cell::new("agent-outstays-recovery", PodsEnd, AnyTimeWithRestart, agent_misses_recovery_timeout),
         Cell::new("agent-returns-after-eviction", PodsEnd, HeldPods, agent_returns_after_eviction),
+        Cell::new("agent-returns-after-shutdown", PodsEnd, AnyTimeWithRestart, agent_returns_after_shutdown),
         Cell::new("agent-returns-with-new-id", PodsEnd, AnyTimeWithRestart, agent_returns_with_new_id),
         Cell::new("agent-returns-after-marked-gone", PodsEnd, HeldPods, agent_returns_after_marked_gone),
         Cell::new("full-disk-short", PodsEnd, HeldPods, |testbed| {
@@ -172,8 +173,18 @@ fn agent_returns_after_eviction(testbed: &Testbed) {
     PARTITION.restore(testbed);
 }
 
+/// The master removes the agent and ends its tasks. Apache Mesos's agent then returns under the ID that was removed.
+fn agent_returns_after_shutdown(testbed: &Testbed) {
+    let agent = testbed.process(VICTIM, "agent", None);
+    agent.signal(Signal::SIGUSR1);
+    testbed.release();
+    testbed.process(VICTIM, "agent", Some(&agent));
+    wait_for("the agent to return", || testbed.agent_id(VICTIM));
+}
+
 fn agent_returns_with_new_id(testbed: &Testbed) {
     let old = wait_for("the agent", || testbed.agent_id(VICTIM));
+    testbed.forget_agent_id(VICTIM);
     testbed.process(VICTIM, "agent", None).signal(Signal::SIGUSR1);
     testbed.release();
     wait_for("a new agent", || testbed.agent_id(VICTIM).is_some_and(|new| new != old));
@@ -193,6 +204,7 @@ fn agent_returns_after_marked_gone(testbed: &Testbed) {
             .is_ok_and(|pod| uid(&pod) != uid(&evicted) && has_condition(&pod, "Ready"))
     });
     wait_for("the Node to go", || testbed.api.get(&format!("/api/v1/nodes/{VICTIM}")).is_ok_and(|node| node.is_null()));
+    testbed.forget_agent_id(VICTIM);
     PARTITION.restore(testbed);
     wait_for("a new agent", || testbed.agent_id(VICTIM).is_some_and(|new| new != old));
 }
