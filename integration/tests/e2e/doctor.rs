@@ -15,7 +15,7 @@ impl Findings {
         Self::from(machine, machine.mesolet(&["doctor"]).args(flags))
     }
 
-    fn from(machine: &Machine, command: &mut Command) -> Self {
+    pub(crate) fn from(machine: &Machine, command: &mut Command) -> Self {
         let output = machine.output(command.args(["-o", "json"]));
         let report: Value = serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output}"));
         let findings = Self(report["findings"].as_array().unwrap().clone());

@@ -1,8 +1,10 @@
 //! `mesolet doctor` against Apache Mesos: its flags, its ACLs and its TLS.
 
-use mesolet_integration::{Acls, Machine, Mesos, Process, Profile, Runtime, pod, wait_for};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use mesolet_integration::{Acls, Machine, Mesos, Process, Profile, Runtime, SECRET, pod, wait_for};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::doctor::Findings;
 
@@ -60,7 +62,7 @@ fn doctor_names_each_acl_that_is_taken_out_of_the_shipped_file() {
 
 #[test]
 #[ignore = "make test-real-mesos"]
-fn a_probe_names_the_missing_acls_that_no_flag_shows() {
+fn answers_name_the_missing_acls_that_no_flag_shows() {
     let machine = &Machine::start(Runtime::Cri);
     let real = machine.real_mesos_with(Profile::Secure);
     let mesos = machine.start_mesos(&[]);
@@ -81,6 +83,25 @@ fn a_probe_names_the_missing_acls_that_no_flag_shows() {
             assert_eq!(blamed, lacking);
         });
     }
+
+    let no_flags = Acls::shipped().without("view_flags");
+    machine.check("run_tasks on the agent alone", || {
+        real.set_acls(&no_flags.clone().with_tester());
+        mesos.restart();
+        real.set_acls(&no_flags.clone().without("run_tasks").with_tester());
+        mesos.kill_agent();
+        mesos.start_agent();
+        wait_for("the agent to rejoin", || mesos.query("GET_AGENTS")["agents"][0]["active"] == true);
+        doctor(machine, &mesos, &["--probe"]).has("failure", "acls", "its own ACLs refuse run_tasks");
+    });
+    machine.check("view_executors, by a running framework", || {
+        real.set_acls(&no_flags.clone().without("view_executors").with_tester());
+        mesos.restart();
+        let flags = ["--master", mesos.master(), "--framework-name=mesolet"];
+        let _run = machine.spawn_run(&pod("p", json!({"containers": [{}]})).to_string(), &flags);
+        machine.wait_for_container("p", "main");
+        assert_eq!(doctor(machine, &mesos, &[]).blames(&names), ["view_executors", "view_flags"]);
+    });
 }
 
 #[test]
@@ -88,6 +109,11 @@ fn a_probe_names_the_missing_acls_that_no_flag_shows() {
 fn doctor_fails_an_agent_on_which_root_cannot_mount() {
     let machine = &Machine::start(Runtime::Cri);
     machine.real_mesos_with(Profile::AsInstalled);
+    // Apache Mesos aborts if the kernel has capabilities that it does not know, as every one since 5.8 does.
+    let last_known = machine.write("cap_last_cap", "37\n");
+    machine
+        .output(machine.command("mount").arg("--bind").arg(last_known).arg("/proc/sys/kernel/cap_last_cap"))
+        .success();
     let few =
         json!({"capabilities": ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_ADMIN", "NET_RAW", "SYS_PTRACE"]});
     let mesos = machine.start_mesos(&["--isolation=linux/capabilities", &format!("--bounding-capabilities={few}")]);
@@ -96,6 +122,39 @@ fn doctor_fails_an_agent_on_which_root_cannot_mount() {
         "privileges",
         "CAP_SYS_ADMIN",
     );
+
+    machine.step("a pod with a volume in memory, as a token is, cannot start there");
+    let spec = json!({
+        "containers": [{"volumeMounts": [{"name": "v", "mountPath": "/v"}]}],
+        "volumes": [{"name": "v", "emptyDir": {"medium": "Memory"}}],
+    });
+    let run = machine.spawn_run(&pod("p", spec).to_string(), &["--master", mesos.master()]);
+    run.wait_for_stderr("not permitted");
+}
+
+/// A JWT, signed with HMAC-SHA256.
+fn signed_token(key: &str) -> String {
+    let pad = |mask: u8| Vec::from_iter(key.bytes().chain(std::iter::repeat(0)).take(64).map(|byte| byte ^ mask));
+    let body =
+        [r#"{"alg":"HS256","typ":"JWT"}"#, r#"{"sub":"reader"}"#].map(|it| BASE64_URL_SAFE_NO_PAD.encode(it)).join(".");
+    let inner = Sha256::new().chain_update(pad(0x36)).chain_update(&body).finalize();
+    let signature = Sha256::new().chain_update(pad(0x5c)).chain_update(inner).finalize();
+    format!("{body}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
+}
+
+#[test]
+#[ignore = "make test-real-mesos"]
+fn an_agent_takes_a_token_that_its_key_has_signed() {
+    let machine = &Machine::without_runtime();
+    machine.real_mesos_with(Profile::Secure);
+    let mesos = machine.start_mesos(&[]);
+    let with_key = |key: &str| {
+        let mut doctor = machine.mesolet(&["doctor", "--master", mesos.master(), "--pods=pods", "--agent-token-file"]);
+        doctor.arg(machine.write("token", signed_token(key)));
+        Findings::from(machine, doctor.env_remove("MESOLET_AGENT_PRINCIPAL").env_remove("MESOLET_AGENT_SECRET_FILE"))
+    };
+    with_key(SECRET).has("warning", "agent-timeouts", "is 2secs");
+    with_key("another").has("unknown", "agent", "HTTP 401");
 }
 
 /// Starts a master or agent with TLS, and with a certificate that has nothing but the common name `localhost`.

@@ -134,7 +134,10 @@ fn offers(report: &mut Findings, options: &ClusterCheck, master: &ObservedMaster
         }
     }
     let (all, excluded) = (master.agents.len(), master.excluded_agents);
-    if all > 0 && withheld == all {
+    let active = master.agents.iter().filter(|agent| agent.active).count();
+    if all > 0 && active == 0 {
+        report.fail("agent", "no agent is active", "start or reactivate one");
+    } else if all > 0 && withheld == active {
         report.fail("role", "Mesos offers the framework none of the agents", "give the flags that those agents need");
     } else if all > 0 && may_be_hidden {
         report.unknown("role", format!("the master may hide what is reserved for {role}"), Acl::ViewRoles.advice());

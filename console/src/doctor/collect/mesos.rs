@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use futures::{StreamExt, stream};
+use mesolet_contract::agent_flags::is_on;
 use mesolet_proto::client::{AgentClient, MasterClient, Settings};
 use mesolet_proto::detect::{Endpoint, Masters};
 use mesolet_proto::v1::master::response::{GetState, get_agents};
@@ -16,8 +17,16 @@ use crate::doctor::observed::{CollectError, Flags, LaunchResult, ObservedAgent, 
 
 pub(super) const MAX_CONCURRENT_AGENTS: usize = 64;
 
-/// The agents that the master would offer, with the names of their Nodes.
-pub(super) type Agents = BTreeMap<AgentId, (String, Option<AgentClient>)>;
+/// The agents that the master would offer.
+pub(super) type Agents = BTreeMap<AgentId, OfferedAgent>;
+
+pub(super) struct OfferedAgent {
+    /// The name of its Node.
+    pub name: String,
+    pub client: Option<AgentClient>,
+    /// Whether it may kill a container that listens on a port that it was not given.
+    pub may_enforce_ports: bool,
+}
 
 pub(super) async fn master(
     options: &ClusterCheck,
@@ -69,7 +78,10 @@ pub(super) async fn master(
     };
     let offered =
         master.agents.iter().zip(clients).filter(|(it, _)| it.active && master.withholds(it, options).is_none());
-    let offered = offered.map(|(agent, (id, client))| (id, (agent.name.clone(), client))).collect();
+    let offered = Agents::from_iter(offered.map(|(agent, (id, client))| {
+        let may_enforce_ports = agent.flags.as_ref().ok().is_none_or(|flags| is_on(flags, "enforce_container_ports"));
+        (id, OfferedAgent { name: agent.name.clone(), client, may_enforce_ports })
+    }));
     Ok((master, offered))
 }
 

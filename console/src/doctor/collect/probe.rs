@@ -9,7 +9,8 @@ use futures::{StreamExt, stream};
 use mesolet_contract::{ExecutorSpec, Program, fetch_check_failure, sandbox_path};
 use mesolet_proto::client::{AgentClient, ClientEvent, MasterClient, SchedulerClient, Settings};
 use mesolet_proto::detect::Masters;
-use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
+use mesolet_proto::resources::{CPUS, MEM, PORTS, Resources, Scalar};
+use mesolet_proto::v1::environment::Variable;
 use mesolet_proto::v1::framework_info::{Capability, capability};
 use mesolet_proto::v1::offer::{Operation, operation};
 use mesolet_proto::v1::scheduler::call;
@@ -18,7 +19,7 @@ use mesolet_proto::v1::{AgentId, FrameworkId, FrameworkInfo, Offer, TaskId, Task
 use mesolet_scheduler::{Error, ExecutorProvider, ExecutorSource};
 use tokio::time::{Instant, timeout_at};
 
-use super::mesos::{Agents, MAX_CONCURRENT_AGENTS};
+use super::mesos::{Agents, MAX_CONCURRENT_AGENTS, OfferedAgent};
 use super::{TIMEOUT, acls, with_timeout};
 use crate::doctor::observed::{CollectError, ProbeResults, ProbeTask};
 use crate::doctor::{ClusterCheck, Finding, NodeCheck, Report};
@@ -74,7 +75,7 @@ pub(super) async fn run(
 
     // Read the output while `prober` is still connected: an agent forgets a sandbox's virtual path with its framework.
     let outcome = async |(agent, final_status): (&AgentId, &Option<TaskStatus>)| {
-        let (name, client) = &agents[agent];
+        let OfferedAgent { name, client, .. } = &agents[agent];
         let probed = match final_status {
             None => ProbeTask::Unfinished,
             Some(status) if status.reason == Some(Reason::TaskUnauthorized.into()) => {
@@ -151,12 +152,15 @@ impl ProbeFramework<'_> {
         let Some((cpus, memory)) = taken.filter(|_| wanted) else {
             return self.client.send(call::Decline { offer_ids, filters: None });
         };
-        let task = TaskInfo {
+        let mut task = TaskInfo {
             task_id: TaskId::new(format!("{NAME}-{}", self.final_statuses.len())),
             agent_id: agent_id.clone(),
             resources: [cpus.to_vec(), memory.to_vec()].concat(),
             ..self.template.clone()
         };
+        if self.agents[&agent_id].may_enforce_ports {
+            give_executor_a_port(&mut task, &mut offered);
+        }
         self.final_statuses.insert(agent_id, None);
         let launch = Some(operation::Launch { task_infos: vec![task] });
         let operations = vec![Operation { r#type: Some(operation::Type::Launch.into()), launch, ..Default::default() }];
@@ -172,6 +176,15 @@ impl ProbeFramework<'_> {
             self.client.send(call::Acknowledge { agent_id, task_id: status.task_id, uuid });
         }
     }
+}
+
+/// Mesos's command executor listens, by default on any free port, for which `network/ports` would kill the task.
+fn give_executor_a_port(task: &mut TaskInfo, offered: &mut Resources) {
+    let Some(port) = offered.ranges(PORTS).numbers().next() else { return };
+    task.resources.extend(offered.take_ranges(PORTS, &(port..=port).into()).unwrap_or_default().to_vec());
+    let variable =
+        Variable { name: "LIBPROCESS_PORT".to_owned(), value: Some(port.to_string()), ..Variable::default() };
+    task.command.get_or_insert_default().environment.get_or_insert_default().variables.push(variable);
 }
 
 /// Mesos's command executor has the task's ID, and may write lines of its own to the same file.

@@ -55,6 +55,14 @@ fn harmless_settings_of_an_agent_give_no_finding() {
 }
 
 #[test]
+fn the_role_is_not_blamed_when_every_agent_is_inactive() {
+    let mut cluster = ClusterFixture::healthy();
+    cluster.master().agents.iter_mut().for_each(|agent| agent.active = false);
+    let found = Vec::from_iter(faults(cluster.report()).into_iter().map(|it| (it.check, it.status)));
+    assert_eq!(found, [("agent".to_owned(), Failure), ("agent".to_owned(), Warning)]);
+}
+
+#[test]
 fn a_master_is_named_with_what_it_lacks() {
     let said = |version: &str, flags: &str| {
         let mut cluster = ClusterFixture::healthy();
