@@ -14,9 +14,9 @@ fn doctor(machine: &Machine, mesos: &Mesos, flags: &[&str]) -> Findings {
 
 #[test]
 #[ignore = "make test-real-mesos"]
-fn doctor_passes_a_mesos_as_installed() {
+fn doctor_passes_a_mesos_with_no_authentication() {
     let machine = &Machine::start(Runtime::Cri);
-    machine.real_mesos_with(Profile::AsInstalled);
+    machine.real_mesos_with(Profile::Open);
     let mesos = machine.start_mesos(&[]);
     doctor(machine, &mesos, &[])
         .has_no_failure()
@@ -108,7 +108,7 @@ fn answers_name_the_missing_acls_that_no_flag_shows() {
 #[ignore = "make test-real-mesos"]
 fn doctor_fails_an_agent_on_which_root_cannot_mount() {
     let machine = &Machine::start(Runtime::Cri);
-    machine.real_mesos_with(Profile::AsInstalled);
+    machine.real_mesos_with(Profile::Open);
     // Apache Mesos aborts if the kernel has capabilities that it does not know, as every one since 5.8 does.
     let last_known = machine.write("cap_last_cap", "37\n");
     machine
@@ -116,7 +116,8 @@ fn doctor_fails_an_agent_on_which_root_cannot_mount() {
         .success();
     let few =
         json!({"capabilities": ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_ADMIN", "NET_RAW", "SYS_PTRACE"]});
-    let mesos = machine.start_mesos(&["--isolation=linux/capabilities", &format!("--bounding-capabilities={few}")]);
+    let mesos =
+        machine.start_mesos(&["--isolation=cgroups/cpu,linux/capabilities", &format!("--bounding-capabilities={few}")]);
     doctor(machine, &mesos, &["--probe"]).has("failure", "agent", "--bounding_capabilities lacks SYS_ADMIN").has(
         "failure",
         "privileges",
@@ -172,7 +173,7 @@ fn start_with_tls(machine: &Machine, part: &str, port: u16, flags: &[&str]) -> P
 #[ignore = "make test-real-mesos"]
 fn an_agents_certificate_needs_no_address_and_doctor_names_one_that_is_refused() {
     let machine = &Machine::start(Runtime::Cri);
-    machine.real_mesos_with(Profile::AsInstalled);
+    machine.real_mesos_with(Profile::Open);
     let named = |name: &str, is_ca| {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, name);
