@@ -1,10 +1,10 @@
 //! The master and the agents that it lists.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use futures::{StreamExt, stream};
-use mesolet_contract::agent_flags::is_on;
+use mesolet_contract::agent_flags::has_isolator;
 use mesolet_proto::client::{AgentClient, MasterClient, Settings};
 use mesolet_proto::detect::{Endpoint, Masters};
 use mesolet_proto::v1::master::response::{GetState, get_agents};
@@ -24,8 +24,10 @@ pub(super) struct OfferedAgent {
     /// The name of its Node.
     pub name: String,
     pub client: Option<AgentClient>,
-    /// Whether it may kill a container that listens on a port that it was not given.
-    pub may_enforce_ports: bool,
+    /// The address that it listens on, or else the one that it advertises.
+    pub ip: Option<IpAddr>,
+    /// Whether it may have the `network/ports` isolator.
+    pub may_watch_ports: bool,
 }
 
 pub(super) async fn master(
@@ -79,8 +81,10 @@ pub(super) async fn master(
     let offered =
         master.agents.iter().zip(clients).filter(|(it, _)| it.active && master.withholds(it, options).is_none());
     let offered = Agents::from_iter(offered.map(|(agent, (id, client))| {
-        let may_enforce_ports = agent.flags.as_ref().ok().is_none_or(|flags| is_on(flags, "enforce_container_ports"));
-        (id, OfferedAgent { name: agent.name.clone(), client, may_enforce_ports })
+        let flags = agent.flags.as_ref().ok();
+        let may_watch_ports = flags.is_none_or(|flags| has_isolator(flags, "network/ports"));
+        let bound = flags.and_then(|flags| flags.get("ip")?.parse::<IpAddr>().ok()).filter(|ip| !ip.is_unspecified());
+        (id, OfferedAgent { name: agent.name.clone(), client, ip: bound.or(agent.ip), may_watch_ports })
     }));
     Ok((master, offered))
 }

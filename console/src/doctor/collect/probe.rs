@@ -2,7 +2,7 @@
 //! agent. The task fetches mesolet as an executor would, and checks its node.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -158,8 +158,8 @@ impl ProbeFramework<'_> {
             resources: [cpus.to_vec(), memory.to_vec()].concat(),
             ..self.template.clone()
         };
-        if self.agents[&agent_id].may_enforce_ports {
-            give_executor_a_port(&mut task, &mut offered);
+        if let OfferedAgent { may_watch_ports: true, ip, .. } = self.agents[&agent_id] {
+            give_executor_an_address(&mut task, ip, &mut offered);
         }
         self.final_statuses.insert(agent_id, None);
         let launch = Some(operation::Launch { task_infos: vec![task] });
@@ -178,13 +178,20 @@ impl ProbeFramework<'_> {
     }
 }
 
-/// Mesos's command executor listens, by default on any free port, for which `network/ports` would kill the task.
-fn give_executor_a_port(task: &mut TaskInfo, offered: &mut Resources) {
-    let Some(port) = offered.ranges(PORTS).numbers().next() else { return };
-    task.resources.extend(offered.take_ranges(PORTS, &(port..=port).into()).unwrap_or_default().to_vec());
-    let variable =
-        Variable { name: "LIBPROCESS_PORT".to_owned(), value: Some(port.to_string()), ..Variable::default() };
-    task.command.get_or_insert_default().environment.get_or_insert_default().variables.push(variable);
+/// Mesos's command executor listens, by default on any free port of every address. `network/ports` kills the task for
+/// such a port, and in Clusterd it aborts the agent for such an address.
+fn give_executor_an_address(task: &mut TaskInfo, ip: Option<IpAddr>, offered: &mut Resources) {
+    let port = offered.ranges(PORTS).numbers().next();
+    let taken = port.and_then(|port| offered.take_ranges(PORTS, &(port..=port).into()));
+    task.resources.extend(taken.unwrap_or_default().to_vec());
+    let variables = &mut task.command.get_or_insert_default().environment.get_or_insert_default().variables;
+    for (name, value) in
+        [("LIBPROCESS_IP", ip.map(|it| it.to_string())), ("LIBPROCESS_PORT", port.map(|it| it.to_string()))]
+    {
+        if value.is_some() {
+            variables.push(Variable { name: name.to_owned(), value, ..Variable::default() });
+        }
+    }
 }
 
 /// Mesos's command executor has the task's ID, and may write lines of its own to the same file.
