@@ -143,6 +143,7 @@ fn the_stack_serves_pods_through_failovers() {
     assert_ne!(leading_scheduler(), leader);
     assert_eq!(master_with_tasks(3), master);
     if mesos_image.is_some() {
+        machine.step("the pods outlive the leading master");
         stack.run(&["compose", "kill", &format!("master-{master}")]).success();
         later = stack.serve(4);
         assert_ne!(master_with_tasks(4), master);
