@@ -17,6 +17,7 @@ from principals import ADMIN, Operator
 RESOURCES = "cpus:2;mem:2048;disk:1000;ports:[31000-32000]"
 CGROUPS = Path("/sys/fs/cgroup")
 START_SECONDS = 60
+STOP_SECONDS = 10
 
 # A flag under Mesos's name. A dictionary becomes a file of JSON.
 Flags = dict[str, object]
@@ -56,6 +57,8 @@ class ApacheMesos:
                 "registration_backoff_factor": "50ms",
                 "authentication_backoff_factor": "50ms",
             }
+            # On cgroup v1, Clusterd's agent aborts at its start unless it has a cgroup isolator.
+            flags = flags | {"isolation": f"{flags.get('isolation', 'posix/mem')},cgroups/cpu"}
             wrapper = prepare_cgroups(own["cgroups_root"])
         given = [f"--{name}={value}" for name, value in (own | flags).items()]
         return [*wrapper, str(self.prefix / f"sbin/mesos-{part}"), *given]
@@ -129,10 +132,11 @@ class Part:
     def stop(self) -> None:
         # SIGUSR1 makes an agent take its executors with it.
         self.process.send_signal(signal.SIGUSR1 if self.kind == "agent" else signal.SIGKILL)
-        try:
-            self.process.wait(START_SECONDS)
-        finally:
-            self.process.kill()
+        # Mesos's agent can hang if the signal comes while it is already exiting, as after MARK_AGENT_GONE.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(STOP_SECONDS)
+        self.process.kill()
+        self.process.wait()
 
 
 class Cluster:
@@ -167,5 +171,5 @@ class Cluster:
                 stack.callback(part.stop)
 
     def logs(self) -> str:
-        ends = [(part.log.name, *part.log.read_text(errors="replace").splitlines()[-25:]) for part in self.parts]
+        ends = [(part.log.name, *part.log.read_text(errors="replace").splitlines()[-40:]) for part in self.parts]
         return "\n\n".join("\n".join(lines) for lines in ends)

@@ -22,7 +22,7 @@ def test_the_limit_after_a_task_has_ended(cluster, request):
     expected = request.config.getoption("--memory-limit")
     assert expected, "give --memory-limit"
     scheduler = Scheduler(cluster.start_master())
-    cluster.start_agent(isolation="cgroups/cpu,cgroups/mem")
+    cluster.start_agent(isolation="cgroups/mem")
     executor = Executor(scheduler)
     executor.run()
     scheduler.launch(scheduler.offer(), executor.task("u", resources=[scalar("cpus", 0.1), scalar("mem", 256)]))

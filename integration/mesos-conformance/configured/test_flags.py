@@ -46,7 +46,7 @@ def test_defaults_are_reported_and_flags_with_no_value_are_left_out(cluster):
     assert_reports(master, authenticate_agents="false", authenticate_http_frameworks="false", root_submissions="true")
     assert_reports(master, agent_ping_timeout="15secs", agent_reregister_timeout="10mins", max_agent_ping_timeouts="5")
     assert_reports(master, filter_gpu_resources="true", max_operator_event_stream_subscribers="1000")
-    assert_reports(agent, isolation="posix/cpu,posix/mem", authenticate_http_executors="false", authorizer="local")
+    assert_reports(agent, authenticate_http_executors="false", authorizer="local")
     assert_reports(agent, enforce_container_disk_quota="false", container_disk_watch_interval="15secs")
     assert_reports(agent, enforce_container_ports="false", container_ports_watch_interval="30secs")
     assert_reports(agent, check_agent_port_range_only="false", container_ports_isolated_range=None)
@@ -65,7 +65,9 @@ def test_acls_are_reported_as_protobuf_text_and_credentials_only_by_their_file(c
 
 def test_an_agent_reports_its_isolators_as_they_were_given(cluster):
     cluster.start_master()
-    given = {"isolation": "posix/disk,network/ports", "enforce_container_disk_quota": "true"}
+    given = {"enforce_container_disk_quota": "true"}
     given |= {"enforce_container_ports": "true", "container_ports_isolated_range": "[1-1023]"}
-    agent = cluster.start_agent(**given)
-    assert_reports(Operator(agent.address).flags(), work_dir=str(agent.folder), **given)
+    agent = cluster.start_agent(isolation="posix/disk,network/ports", **given)
+    flags = Operator(agent.address).flags()
+    assert_reports(flags, work_dir=str(agent.folder), **given)
+    assert flags["isolation"].startswith("posix/disk,network/ports")
