@@ -53,7 +53,7 @@ fn without_reasons(explanation: &Explanation) -> Diagnosis {
         Some(Blocker::Gang) => pending("gang")
             .fix("Create the group's other pods or make room for all of them, or lower its minimum size."),
         Some(Blocker::NoAgents) => pending("no-agents")
-            .fix("Start a Mesos agent, or see in its log why it does not register.")
+            .fix("Start a Mesos agent, or see in its log and the master's why it does not register.")
             .fix("If the master has --acls, they must give the agents' principal register_agents.")
             .fix("If there are agents, see in the scheduler's log why it cannot list them."),
         None => pending("waiting"),

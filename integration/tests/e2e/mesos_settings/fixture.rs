@@ -87,7 +87,7 @@ impl<'m> Fixture<'m> {
 
     /// The first agent, as the master lists it.
     pub(crate) fn agent(&self) -> Value {
-        self.mesos.query("GET_AGENTS")["agents"][0].take()
+        self.mesos.query("GET_AGENTS")["agents"][0].clone()
     }
 
     /// The IDs of the executors on all agents.

@@ -63,10 +63,9 @@ fn register_agents() {
     let machine = Machine::without_runtime();
     let real = machine.real_mesos_with(Profile::Hardened);
     real.set_acls(&Acls::shipped().without("register_agents").with_tester());
-    let _master = super::start(&machine, "master", "127.0.0.1:5050", &[]);
-    let mut agent = machine.command(real.program());
-    let agent = machine.spawn(agent.args(["local", "agent", "--listen=127.0.0.1:5051", "--dir=agent"]));
-    agent.wait_for_stderr("Not authorized to register agent");
+    let master = super::start(&machine, "master", "127.0.0.1:5050", &[]);
+    let _agent = super::start(&machine, "agent", "127.0.0.1:5051", &[]);
+    master.wait_for_stderr("Not authorized to register agent");
     machine.write("pods/web.yaml", pod("web", json!({"containers": [{}]})).to_string());
     let flags = ["scheduler", "--master", real.url(), "--pods=pods", "--state-dir=state", "--executor-path=/unused"];
     machine.spawn(machine.mesolet(&flags)).wait_until("advice that names the ACL", || {
@@ -181,8 +180,8 @@ impl Life<'_> {
         let fixture = &self.fixture;
         fixture.schedule_maintenance(Some(5_000_000_000));
         let answer = || {
-            let mut status = fixture.mesos.query("GET_MAINTENANCE_STATUS");
-            status["status"]["draining_machines"][0]["statuses"][0]["status"].take()
+            let status = fixture.mesos.query("GET_MAINTENANCE_STATUS");
+            status["status"]["draining_machines"][0]["statuses"][0]["status"].clone()
         };
         if !self.step(Step::Maintenance, scheduler, || answer() == "ACCEPT") {
             wait_for("the inverse offer to be declined", || answer() == "DECLINE");

@@ -40,7 +40,7 @@ fn pods_outlive_restarts_of_a_busy_agent() {
     before.iter().for_each(|container| fs::write(format!("/proc/{}/root/spin", container.pid), "").unwrap());
 
     for _ in 0..RESTARTS {
-        let rejoined = || mesos.query("GET_AGENTS")["agents"][0]["reregistered_time"].take();
+        let rejoined = || mesos.query("GET_AGENTS")["agents"][0]["reregistered_time"].clone();
         let last = rejoined();
         mesos.kill_agent();
         mesos.start_agent();

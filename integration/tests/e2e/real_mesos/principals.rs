@@ -23,7 +23,7 @@ fn a_running_framework_can_be_given_a_principal() {
         machine.write(format!("pods/{name}.yaml"), pod(name, json!({"containers": [{}]})).to_string());
         machine.wait_for_container(name, "main")
     };
-    let framework = || real.call(MASTER, &json!({"type": "GET_FRAMEWORKS"}))["get_frameworks"]["frameworks"][0].take();
+    let framework = || real.call(MASTER, &json!({"type": "GET_FRAMEWORKS"}))["get_frameworks"]["frameworks"][0].clone();
     std::fs::create_dir(machine.dir().join("pods")).unwrap();
     let anonymous = scheduler(&[]);
     let steady = run_pod("steady");
