@@ -21,14 +21,15 @@ INTERRUPTIBLE = env --default-signal=INT
 SOURCES = find .ci .config deploy fuzz/run scripts integration -type f -not -path '*/__pycache__/*'
 SHELL_FILES = $(shell $(SOURCES) -not -name '*.rs' -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
 # The conformance cases never change, so they are not linted.
-PYTHON_FILES = scripts/import-cycles .config/check-profiles integration/mesos-conformance/run.py
+PYTHON_FILES = scripts/import-cycles .config/check-profiles $(addprefix integration/mesos-conformance/,run.py configured/cluster.py configured/principals.py client.py)
 
-# What `make test-all` runs: everything but `test-real-mesos`, which needs a build of Apache Mesos.
+# What `make test-all` runs: everything but the `test-real-mesos` targets, which need a build of Apache Mesos.
 SUITES = test test-kubelet-conformance test-long test-bad-pods test-upgrade test-simulation test-placement \
 	test-dashboard test-dist test-mesos-in-docker test-cgroup-v2 soak faults churn fuzz
 
 .PHONY: demo cluster cluster-down mesos-in-docker mesos-in-docker-down build dist docs setup compile lint check
-.PHONY: check-profiles test-one test-rust test-mesos test-kubelet test-all list-suites test-real-mesos $(SUITES)
+.PHONY: check-profiles test-one test-rust test-mesos test-kubelet test-all list-suites $(SUITES)
+.PHONY: test-real-mesos test-real-mesos-acls
 .PHONY: bench bench-run bench-pods bench-placement
 .NOTPARALLEL:
 
@@ -188,6 +189,11 @@ test-real-mesos: compile
 	$(if $(MESOLET_TEST_MESOS),,$(error set MESOLET_TEST_MESOS to where Apache Mesos is installed))
 	$(NEXTEST) real-mesos
 	$(NEXTEST) real-mesos-only $(IGNORED)
+
+# These always use the hardened profile.
+test-real-mesos-acls: compile
+	$(if $(MESOLET_TEST_MESOS),,$(error set MESOLET_TEST_MESOS to where Apache Mesos is installed))
+	$(NEXTEST) real-mesos-acls $(IGNORED)
 
 bench: bench-run bench-pods
 

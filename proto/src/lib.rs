@@ -14,8 +14,8 @@
 //! | [`client`] | Scheduler, executor and operator clients. |
 
 pub mod acl;
-mod agent;
 pub mod acl_rules;
+mod agent;
 mod causes;
 pub mod client;
 pub mod detect;

@@ -27,6 +27,9 @@ pub(super) struct IsolationFlags {
     /// Have network/ports watch only these ports, such as '[1-1023]'
     #[arg(long, value_name = "RANGES")]
     container_ports_isolated_range: Option<String>,
+    /// With network/ports, the cgroup below which each executor gets one [default: mesos]
+    #[arg(long, value_name = "NAME")]
+    cgroups_root: Option<String>,
 }
 
 impl IsolationFlags {
@@ -44,6 +47,7 @@ impl IsolationFlags {
             enforce_container_ports: self.enforce_container_ports.unwrap_or_default(),
             check_agent_port_range_only: self.check_agent_port_range_only.unwrap_or_default(),
             container_ports_isolated_range: self.container_ports_isolated_range,
+            cgroups_root: self.cgroups_root.unwrap_or(default.cgroups_root),
         }
     }
 }

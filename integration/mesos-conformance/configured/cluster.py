@@ -23,23 +23,36 @@ STOP_SECONDS = 10
 Flags = dict[str, object]
 
 
-class LocalMesos:
+class Mesos:
+    """Keeps its agents' cgroups apart from those of other runs, and removes them."""
+
+    def __init__(self) -> None:
+        parent = os.environ.get("MESOLET_CGROUP_ROOT", "")
+        self.cgroup_prefix = f"{parent}/conformance-{uuid.uuid4().hex[:8]}".lstrip("/")
+
+    def clean(self) -> None:
+        for root in [*CGROUPS.glob(f"{self.cgroup_prefix}-*"), *CGROUPS.glob(f"*/{self.cgroup_prefix}-*")]:
+            for folder, _, _ in os.walk(root, topdown=False):
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+
+
+class LocalMesos(Mesos):
     def __init__(self, mesolet: str) -> None:
+        super().__init__()
         self.mesolet = mesolet
 
     def command(self, part: str, folder: Path, port: int, flags: dict[str, str]) -> list[str]:
+        if part == "agent":
+            flags = {"cgroups_root": f"{self.cgroup_prefix}-{port}"} | flags
         given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         return [self.mesolet, "local", part, f"--dir={folder}", f"--listen=127.0.0.1:{port}", *given]
 
-    def clean(self) -> None:
-        pass
 
-
-class ApacheMesos:
+class ApacheMesos(Mesos):
     def __init__(self, prefix: str) -> None:
+        super().__init__()
         self.prefix = Path(prefix)
-        parent = os.environ.get("MESOLET_CGROUP_ROOT", "")
-        self.cgroup_prefix = f"{parent}/conformance-{uuid.uuid4().hex[:8]}".lstrip("/")
 
     def command(self, part: str, folder: Path, port: int, flags: dict[str, str]) -> list[str]:
         own = {"work_dir": str(folder), "ip": "127.0.0.1", "port": str(port), "hostname": "localhost"}
@@ -62,12 +75,6 @@ class ApacheMesos:
             wrapper = prepare_cgroups(own["cgroups_root"])
         given = [f"--{name}={value}" for name, value in (own | flags).items()]
         return [*wrapper, str(self.prefix / f"sbin/mesos-{part}"), *given]
-
-    def clean(self) -> None:
-        for root in [*CGROUPS.glob(f"{self.cgroup_prefix}-*"), *CGROUPS.glob(f"*/{self.cgroup_prefix}-*")]:
-            for folder, _, _ in os.walk(root, topdown=False):
-                with contextlib.suppress(OSError):
-                    os.rmdir(folder)
 
 
 def prepare_cgroups(root: str) -> list[str]:

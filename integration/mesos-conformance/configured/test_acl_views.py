@@ -123,3 +123,12 @@ def test_one_subscriber_too_many_ends_the_oldest_stream_with_no_error(cluster):
     assert {event["type"] for event in streams[0].events} <= {"HEARTBEAT"}
     Scheduler(cluster.master)
     assert all(stream.take("FRAMEWORK_ADDED") for stream in streams[1:])
+
+
+@pytest.mark.parametrize("withheld", ["view_frameworks", "view_roles"])
+def test_a_role_is_hidden_only_without_view_roles_and_names_even_hidden_frameworks(cluster, withheld):
+    user, admin = start(cluster, withheld)
+    AuthenticatedScheduler(cluster.master, USER)
+    [framework] = admin.ask("GET_FRAMEWORKS")["frameworks"]
+    roles = {role["name"]: role["frameworks"] for role in user.ask("GET_ROLES").get("roles", [])}
+    assert roles == ({} if withheld == "view_roles" else {ROLE: [framework["framework_info"]["id"]]})

@@ -106,3 +106,17 @@ def test_a_quota_needs_both_the_isolator_and_the_flag(cluster, flags):
     executor.run(resources=[scalar("disk", 1)])
     fill(executor, "file", 2)
     assert_survives(executor)
+
+
+def test_a_volume_whose_path_has_a_slash_is_held_but_neither_mounted_nor_measured(scheduler, executor):
+    volume = create_volume(scheduler, 1)
+    volume["disk"]["volume"]["container_path"] = "/dev/null"
+    executor.run()
+    add_task(executor, "u", volume)
+    executor.stream.take("LAUNCH")
+    sandbox = Path(executor.env["MESOS_DIRECTORY"])
+    [data] = sandbox.parents[7].glob("volumes/roles/*/*")
+    (data / "file").write_bytes(os.urandom(2 << 20))
+    assert_survives(executor)
+    assert not any(path.resolve() == data for path in sandbox.iterdir())
+    assert not any("disk" in resource for resource in scheduler.offer()["resources"])

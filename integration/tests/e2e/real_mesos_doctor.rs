@@ -29,7 +29,7 @@ fn doctor_passes_a_mesos_with_no_authentication() {
 }
 
 #[test]
-#[ignore = "make test-real-mesos"]
+#[ignore = "make test-real-mesos-acls"]
 fn doctor_names_each_acl_that_is_taken_out_of_the_shipped_file() {
     let machine = &Machine::start(Runtime::Cri);
     let real = machine.real_mesos_with(Profile::Hardened);
@@ -61,7 +61,7 @@ fn doctor_names_each_acl_that_is_taken_out_of_the_shipped_file() {
 }
 
 #[test]
-#[ignore = "make test-real-mesos"]
+#[ignore = "make test-real-mesos-acls"]
 fn answers_name_the_missing_acls_that_no_flag_shows() {
     let machine = &Machine::start(Runtime::Cri);
     let real = machine.real_mesos_with(Profile::Secure);

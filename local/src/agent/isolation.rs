@@ -1,4 +1,4 @@
-//! The two isolators that need no cgroup, `disk/du` and `network/ports`: their settings, and how each measures.
+//! The isolators `disk/du` and `network/ports`: their settings, and how each measures.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +10,6 @@ use mesolet_proto::v1::AgentInfo;
 use procfs::net::TcpState;
 use procfs::process::{FDTarget, Process};
 
-use super::process::session_members;
 use crate::Error;
 use crate::flags::ReportedFlags;
 
@@ -31,6 +30,7 @@ pub struct IsolationSettings {
     pub check_agent_port_range_only: bool,
     /// `[1-1023]`.
     pub container_ports_isolated_range: Option<String>,
+    pub cgroups_root: String,
 }
 
 impl Default for IsolationSettings {
@@ -43,6 +43,7 @@ impl Default for IsolationSettings {
             container_ports_watch_interval: Duration::from_secs(30),
             check_agent_port_range_only: false,
             container_ports_isolated_range: None,
+            cgroups_root: "mesos".into(),
         }
     }
 }
@@ -86,6 +87,7 @@ impl IsolationSettings {
 
     pub(super) fn report(&self) -> ReportedFlags {
         ReportedFlags::default()
+            .with("cgroups_root", &self.cgroups_root)
             .with("check_agent_port_range_only", self.check_agent_port_range_only)
             .with_duration("container_disk_watch_interval", self.container_disk_watch_interval)
             .with_optional("container_ports_isolated_range", self.container_ports_isolated_range.as_ref())
@@ -108,29 +110,19 @@ pub(super) fn disk_usage(dir: &Path, stop: &dyn Fn() -> bool) -> u64 {
     bytes
 }
 
-/// The ports on which the processes of the executor `leader` listen. Like Mesos, this sees only TCP, and only in the
+/// The ports on which these processes listen. Like Mesos, this sees only TCP, and only in the
 /// agent's network namespace.
-pub(super) fn listening_ports(leader: u32) -> Ranges {
+pub(super) fn listening_ports(processes: Vec<i32>) -> Ranges {
     let sockets = [procfs::net::tcp(), procfs::net::tcp6()]
         .into_iter()
         .flatten()
         .flatten()
         .filter(|socket| socket.state == TcpState::Listen);
     let ports: BTreeMap<u64, u16> = sockets.map(|socket| (socket.inode, socket.local_address.port())).collect();
-    // Mesos knows a container's processes by its cgroup, so one that has moved to another no longer counts.
-    let cgroup = cgroup_of(leader);
-    let members = session_members(&mut BTreeSet::from([leader])).into_iter().filter(|pid| cgroup_of(*pid) == cgroup);
-    let descriptors = members.filter_map(|pid| Process::new(pid.cast_signed()).ok()?.fd().ok()).flatten().flatten();
+    let descriptors = processes.into_iter().filter_map(|pid| Process::new(pid).ok()?.fd().ok()).flatten().flatten();
     let listening = descriptors.filter_map(|descriptor| match descriptor.target {
         FDTarget::Socket(inode) => ports.get(&inode).copied(),
         _ => None,
     });
     listening.map(u64::from).collect()
-}
-
-/// The process's cgroup in the freezer hierarchy or, where there is none, in the unified one.
-fn cgroup_of(pid: u32) -> Option<String> {
-    let all = Process::new(pid.cast_signed()).ok()?.cgroups().ok()?.0;
-    let freezer = all.iter().find(|cgroup| cgroup.controllers.iter().any(|name| name == "freezer"));
-    freezer.or(all.iter().find(|cgroup| cgroup.hierarchy == 0)).map(|cgroup| cgroup.pathname.clone())
 }

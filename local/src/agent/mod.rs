@@ -9,10 +9,12 @@
 //! | `container` | One run of an executor. |
 //! | `process` | An executor's processes and user. |
 //! | `isolation` | The isolators `disk/du` and `network/ports`: their settings and their measurements. |
+//! | `cgroups` | Each executor's cgroup, for `network/ports`. |
 //! | `watch` | Runs those isolators. |
 //! | `fetch` | The fetcher and its cache. |
 //! | `work_dir` | Sandboxes and persistent volumes, and `READ_FILE` and `LIST_FILES`. |
 
+mod cgroups;
 mod checkpoint;
 mod container;
 mod core;
@@ -33,6 +35,7 @@ use mesolet_proto::Encoding;
 use tokio::sync::watch::Receiver;
 use tokio::task::JoinSet;
 
+use self::cgroups::CgroupsRoot;
 use self::core::{AgentCore, AgentState};
 use self::shell::{AgentDriver, AgentShell};
 use self::work_dir::WorkDir;
@@ -71,14 +74,15 @@ impl Agent {
         if let Some(store) = &store {
             checkpoint::restore(store, &mut core)?;
         }
-        let driver = AgentShell::start(core, work_dir, store);
+        let cgroups = isolators.ports.is_some().then(|| CgroupsRoot::new(&settings.isolation.cgroups_root));
+        let driver = AgentShell::start(core, work_dir, cgroups.clone(), store);
         let mut tasks = JoinSet::new();
         tasks.spawn(driver.clone().run_timer());
         if let Some(interval) = isolators.disk_interval {
             tasks.spawn(watch::disk(driver.clone(), interval));
         }
-        if let Some((interval, watched)) = isolators.ports {
-            tasks.spawn(watch::ports(driver.clone(), interval, watched));
+        if let Some(((interval, watched), cgroups)) = isolators.ports.zip(cgroups) {
+            tasks.spawn(watch::ports(driver.clone(), interval, watched, cgroups));
         }
         tasks.spawn(keep_connected(driver.clone(), settings.master, secret));
         let server = socket.serve(shell::routes(driver.clone(), realm), driver.faults.clone());

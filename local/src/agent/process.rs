@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
@@ -46,6 +47,8 @@ pub(super) struct SpawnOptions {
     pub sandbox: PathBuf,
     /// `None` keeps the agent's user.
     pub user: Option<OsUser>,
+    /// The `cgroup.procs` of the cgroup to start in.
+    pub cgroup: Option<Arc<File>>,
     pub dies_with_agent: bool,
 }
 
@@ -78,9 +81,12 @@ impl Process {
         }
         command.env_clear().envs(&options.environment).current_dir(&options.sandbox).stdin(Stdio::null());
         command.stdout(log_file(&options.sandbox, "stdout")?).stderr(log_file(&options.sandbox, "stderr")?);
-        let user = options.user.clone();
+        let (user, cgroup) = (options.user.clone(), options.cgroup.clone());
         let prepare = move || {
             nix::unistd::setsid()?;
+            if let Some(procs) = &cgroup {
+                nix::unistd::write(procs, b"0")?;
+            }
             if let Some(input) = watchdog_input {
                 let mut line = io::Cursor::new([0; 16]);
                 writeln!(line, "{}", std::process::id())?;
@@ -203,7 +209,7 @@ fn signal(pids: &BTreeSet<u32>, signal: Signal) {
 }
 
 /// The live members of `sessions` and their descendants, whose sessions are added in turn.
-pub(super) fn session_members(sessions: &mut BTreeSet<u32>) -> BTreeSet<u32> {
+fn session_members(sessions: &mut BTreeSet<u32>) -> BTreeSet<u32> {
     let processes = procfs::process::all_processes().into_iter().flatten();
     let all: Vec<Stat> = processes.filter_map(|process| process.ok()?.stat().ok()).filter(is_alive).collect();
     let mut members = BTreeSet::new();

@@ -18,6 +18,7 @@ use mesolet_proto::v1::{ContainerId, Resource, agent, executor};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use super::cgroups::CgroupsRoot;
 use super::checkpoint;
 use super::container::{self, Container};
 use super::core::{Action, AgentCore, AgentState, ExecutorKey};
@@ -57,13 +58,20 @@ pub(super) struct AgentShell {
     /// `None` when embedded.
     checkpoints: Option<RecordStore>,
     fetcher: Arc<Fetcher>,
+    /// `None` unless an isolator needs them.
+    cgroups: Option<CgroupsRoot>,
     containers: BTreeMap<ContainerId, RunningContainer>,
     watchers: JoinSet<()>,
     driver: Weak<Driver<Self>>,
 }
 
 impl AgentShell {
-    pub(super) fn start(core: AgentCore, work_dir: WorkDir, checkpoints: Option<RecordStore>) -> AgentDriver {
+    pub(super) fn start(
+        core: AgentCore,
+        work_dir: WorkDir,
+        cgroups: Option<CgroupsRoot>,
+        checkpoints: Option<RecordStore>,
+    ) -> AgentDriver {
         let shell = |driver: &Weak<_>| Self {
             state: watch::Sender::new(Some(core.state)),
             core,
@@ -71,6 +79,7 @@ impl AgentShell {
             checkpoints,
             fetcher: Arc::new(Fetcher::new(work_dir.0.join("fetch"))),
             work_dir,
+            cgroups,
             containers: BTreeMap::new(),
             watchers: JoinSet::new(),
             driver: driver.clone(),
@@ -110,6 +119,7 @@ impl AgentShell {
             let Some(driver) = driver.upgrade() else { return };
             driver.with(|shell| {
                 shell.attach(&container, &[]);
+                shell.cgroups.iter().for_each(|root| root.remove(&container));
                 let Some(RunningContainer { key, .. }) = shell.containers.remove(&container) else { return };
                 match outcome {
                     Ok(status) => shell.core.handle_exited(&key, status),
@@ -127,7 +137,8 @@ impl AgentShell {
         let context = |cause| io::Error::other(format!("Failed to create the sandbox {}: {cause}", sandbox.display()));
         work_dir::create_sandbox(&sandbox, user.as_ref()).map_err(context)?;
         let environment = container::environment(&self.core, executor, &sandbox.to_string_lossy());
-        let options = SpawnOptions { environment, sandbox, user, dies_with_agent: self.checkpoints.is_none() };
+        let cgroup = self.cgroups.as_ref().map(|root| root.create(&id)).transpose()?.map(Arc::new);
+        let options = SpawnOptions { environment, sandbox, user, cgroup, dies_with_agent: self.checkpoints.is_none() };
         let info = executor.info.container.clone();
         let container = Container { command, info, options, signals: self.add_container(key, &id, false) };
         self.attach(&id, &self.core.volumes_of(key));

@@ -7,6 +7,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::cgroups::CgroupsRoot;
 use super::isolation::{disk_usage, listening_ports};
 use super::shell::AgentDriver;
 
@@ -30,11 +31,12 @@ pub(super) async fn disk(driver: AgentDriver, interval: Duration) {
 }
 
 /// Never returns.
-pub(super) async fn ports(driver: AgentDriver, interval: Duration, watched: Ranges) {
+pub(super) async fn ports(driver: AgentDriver, interval: Duration, watched: Ranges, cgroups: CgroupsRoot) {
     loop {
         sleep(interval).await;
-        for (container, leader) in driver.with(|shell| shell.core.watched_processes()) {
-            if let Ok(ports) = spawn_blocking(move || listening_ports(leader)).await {
+        for container in driver.with(|shell| shell.core.watched_containers()) {
+            let processes = cgroups.processes(&container);
+            if let Ok(ports) = spawn_blocking(move || listening_ports(processes)).await {
                 driver.with(|shell| shell.core.handle_listening_ports(&container, &ports.intersection(&watched)));
             }
         }

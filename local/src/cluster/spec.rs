@@ -204,8 +204,15 @@ impl ClusterSpec {
 
     /// The scheduler's authentication and TLS flags, which any other client of its Mesos needs too.
     pub(super) fn credential_flags(&self) -> Vec<&str> {
-        const NAMES: [&str; 6] =
-            ["--principal", "--secret-file", "--allow-plaintext-credentials", "--ca-file", "--cert-file", "--key-file"];
+        const NAMES: [&str; 7] = [
+            "--principal",
+            "--secret-file",
+            "--token-file",
+            "--allow-plaintext-credentials",
+            "--ca-file",
+            "--cert-file",
+            "--key-file",
+        ];
         let given = self.args.iter().filter(|it| it.part.ends_with("scheduler")).map(|it| it.flag.as_str());
         given.filter(|flag| flag.split('=').next().is_some_and(|name| NAMES.contains(&name))).collect()
     }

@@ -30,7 +30,7 @@ fn an_executor_works_as_a_kubernetes_node() {
     plane.apply(include_str!("../../../../deploy/rbac.yaml"));
     let mesos = machine.start_mesos(&["--hostname=node1", "--resources=cpus:2;mem:2048;disk:100;ports:[31000-31009]"]);
     let mut command =
-        machine.mesolet(&["scheduler", "--master", mesos.master(), "--role=web", "--network-plugin=runtime"]);
+        machine.mesolet(&["scheduler", "--master", mesos.master(), "--role=mesolet", "--network-plugin=runtime"]);
     command
         .args(["--leader-elect=false", "--run-proxy=false", "--install-routes=false", "--root-dir"])
         .arg(root(&machine));
@@ -189,7 +189,7 @@ impl Fixture<'_> {
         wait_for("the volume to go", || self.plane.list("persistentvolumes").is_empty());
         assert_eq!(reserved(), 0);
         wait_for("the data to go", || {
-            fs::read_dir(self.machine.dir().join("agent/volumes/roles/web")).unwrap().next().is_none()
+            fs::read_dir(self.machine.dir().join("agent/volumes/roles/mesolet")).unwrap().next().is_none()
         });
     }
 }

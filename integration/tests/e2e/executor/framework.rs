@@ -34,8 +34,8 @@ pub(crate) struct Framework<'m> {
 
 fn settings(mesos: &Mesos) -> Settings {
     let mut settings = Settings::default();
-    if let Some(real) = mesos.real() {
-        let given = std::collections::BTreeMap::from_iter(real.credentials());
+    if let Some(real) = mesos.real().filter(|real| real.profile().authenticates()) {
+        let given = std::collections::BTreeMap::from_iter(real.tester_credentials());
         let secret = std::fs::read_to_string(&given["secret-file"]).unwrap();
         settings.auth = Some(Auth::Basic { principal: given["principal"].clone(), secret });
         [settings.tls.ca, settings.tls.cert, settings.tls.key] =

@@ -7,8 +7,7 @@ use serde_json::json;
 
 use super::fixture::Fixture;
 
-const ENFORCING: [&str; 5] = [
-    "--isolation=disk/du,network/ports",
+const ENFORCING: [&str; 4] = [
     "--enforce-container-disk-quota=true",
     "--container-disk-watch-interval=200ms",
     "--enforce-container-ports=true",
@@ -18,7 +17,13 @@ const ENFORCING: [&str; 5] = [
 #[test]
 fn the_executor_outlives_a_small_disk_request_an_overfull_volume_and_ports_that_no_task_holds() {
     let machine = Machine::start(Runtime::Cri);
-    let fixture = Fixture::start(&machine, &[], &ENFORCING);
+    // On cgroup v1 Clusterd's agent needs a cgroup isolator, which the local Mesos does not have.
+    let isolation = match mesos_installation() {
+        Some(_) => "--isolation=disk/du,network/ports,cgroups/cpu",
+        None => "--isolation=disk/du,network/ports",
+    };
+    let cgroups = format!("--cgroups-root={}/mesos", machine.cgroup_root().trim_start_matches('/'));
+    let fixture = Fixture::start(&machine, &[], &[&ENFORCING[..], &[&cgroups, isolation]].concat());
     // The agent fetches the executor, so that the sandbox holds it.
     let flags = ["--executor-path=", "--run-proxy=true", "--conntrack-max-per-core=0", "--kubelet-port=10250"];
     let _scheduler = fixture.start_scheduler(&flags);

@@ -23,7 +23,7 @@ enum Step {
 macro_rules! without {
     ($($acl:ident: $named:literal, [$($step:ident),*];)*) => {
         $(#[test]
-        #[ignore = "make test-real-mesos"]
+        #[ignore = "make test-real-mesos-acls"]
         fn $acl() {
             live_without(stringify!($acl), $named, &[$(Step::$step),*]);
         })*
@@ -58,7 +58,7 @@ fn every_shipped_acl_is_taken_out_by_some_test() {
 }
 
 #[test]
-#[ignore = "make test-real-mesos"]
+#[ignore = "make test-real-mesos-acls"]
 fn register_agents() {
     let machine = Machine::without_runtime();
     let real = machine.real_mesos_with(Profile::Hardened);
@@ -75,7 +75,7 @@ fn register_agents() {
 
 /// The file is the shipped one byte for byte, so the test too has only mesolet's rights, and schedules no maintenance.
 #[test]
-#[ignore = "make test-real-mesos"]
+#[ignore = "make test-real-mesos-acls"]
 fn the_shipped_file_is_enough() {
     let machine = Machine::start(Runtime::Cri);
     let real = machine.real_mesos_with(Profile::Hardened);

@@ -225,10 +225,11 @@ fn a_master_that_refuses_mesolet_is_explained() {
 #[ignore = "make test-real-mesos"]
 fn the_mesos_conformance_cases_pass() {
     let machine = &Machine::without_runtime();
-    machine.open_real_mesos();
+    let installation = machine.open_real_mesos().installation();
     let mesos = machine.start_mesos(&["--resources=cpus:2;mem:2048;disk:1000;ports:[31000-32000]"]);
     let mut pytest = crate::conformance::python(machine, "mesos-conformance");
     pytest.args(["-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "--master=127.0.0.1:5050"]);
+    pytest.arg(format!("--mesos={}", installation.display()));
     // A case asks for a restart by making a file, which goes when it is done.
     let request = |part: &str| machine.dir().join(format!("restart-{part}"));
     for part in ["master", "agent"] {

@@ -8,7 +8,7 @@ use mesolet_proto::v1::{ContainerId, Resource, TaskResourceLimitation, TaskState
 
 use super::executors::ExecutorState;
 use super::{AgentCore, Executor, ExecutorKey};
-use crate::tasks::StatusTemplate;
+use crate::tasks::{StatusTemplate, container_path};
 
 /// A directory with a quota: one persistent volume, or else the executor's sandbox.
 pub(crate) struct DiskQuota {
@@ -25,10 +25,11 @@ impl AgentCore {
         self.executors.values().filter(is_watched).flat_map(|executor| self.disk_quotas_of(executor)).collect()
     }
 
-    /// The sandbox's quota is the sum of all `disk` that is not a volume. With none, the sandbox has no quota.
+    /// The sandbox's quota is the sum of all `disk` that is not a volume. With none, the sandbox has no quota. Mesos
+    /// measures a volume at its container path, so not if that has a slash, which keeps it from being mounted.
     fn disk_quotas_of(&self, executor: &Executor) -> Vec<DiskQuota> {
         let (key, mut by_volume) = (executor.key(), BTreeMap::<_, Resources>::new());
-        for resource in self.resources_of(&key).filter(|resource| resource.name == DISK) {
+        for resource in self.resources_of(&key).filter(|it| it.name == DISK && !container_path(it).contains('/')) {
             by_volume.entry(resource.persistence_id().map(str::to_owned)).or_default().extend([resource]);
         }
         let quotas =
@@ -51,14 +52,14 @@ impl AgentCore {
         }
     }
 
-    /// Each container whose ports are watched, with its main process. A recovered one is watched once it subscribes.
-    pub(crate) fn watched_processes(&self) -> Vec<(ContainerId, u32)> {
+    /// The containers whose ports are watched. A recovered one is watched once it subscribes.
+    pub(crate) fn watched_containers(&self) -> Vec<ContainerId> {
         let watched = self.executors.values().filter(|executor| match executor.state {
             ExecutorState::Registering => !executor.has_received_task,
             ExecutorState::Running | ExecutorState::Terminating => true,
             ExecutorState::Terminated => false,
         });
-        watched.filter_map(|executor| Some((executor.container.clone(), executor.process.as_ref()?.pid))).collect()
+        watched.map(|executor| executor.container.clone()).collect()
     }
 
     pub(crate) fn handle_listening_ports(&mut self, container: &ContainerId, ports: &Ranges) {

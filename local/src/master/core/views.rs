@@ -1,20 +1,23 @@
 //! The operator API's calls that only read. What the caller may not see is left out, and nothing shows that it was.
 
+use std::collections::BTreeMap;
+
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::agent_info::{Capability, capability};
 use mesolet_proto::v1::master::call::Type;
 use mesolet_proto::v1::master::response::get_executors::Executor;
 use mesolet_proto::v1::master::response::{
     GetAgents, GetExecutors, GetFlags, GetFrameworks, GetHealth, GetMaintenanceSchedule, GetMaintenanceStatus,
-    GetMaster, GetState, GetTasks, GetVersion, get_agents, get_frameworks,
+    GetMaster, GetRoles, GetState, GetTasks, GetVersion, get_agents, get_frameworks,
 };
 use mesolet_proto::v1::master::{Response, response};
-use mesolet_proto::v1::{AgentId, Resource, Task, VersionInfo};
+use mesolet_proto::v1::{AgentId, Resource, Role, Task, VersionInfo};
 
 use super::allocate::UsedResources;
 use super::frameworks::Framework;
 use super::{MasterCore, time_info};
 use crate::auth::{Approver, Permission};
+use crate::master::validate;
 use crate::server::MESOS_VERSION;
 use crate::tasks::framework_id_of;
 use crate::wire::{Result, not_implemented};
@@ -70,6 +73,7 @@ impl MasterCore {
             Type::GetFrameworks => response.get_frameworks = Some(self.frameworks(approver)),
             Type::GetExecutors => response.get_executors = Some(self.executors(approver)),
             Type::GetTasks => response.get_tasks = Some(self.tasks(approver)),
+            Type::GetRoles => response.get_roles = Some(self.roles(approver)),
             other => return Err(not_implemented(other.as_str_name())),
         }
         Ok(response)
@@ -147,6 +151,18 @@ impl MasterCore {
             offered_resources: in_both_formats(offers().map(|(_, offered)| &offered.resources)),
             offer_constraints: Some(framework.constraints.clone()),
         }
+    }
+
+    /// The roles that have a framework or a reservation. Each names all of its frameworks, whoever may view those.
+    fn roles(&self, approver: &Approver) -> GetRoles {
+        let resources = self.agents.values().flat_map(|agent| agent.total.iter());
+        let mut all = BTreeMap::from_iter(resources.filter_map(Resource::reserved_role).map(|role| (role, Vec::new())));
+        for (id, framework) in &self.frameworks {
+            validate::roles(&framework.info).into_iter().for_each(|role| all.entry(role).or_default().push(id.clone()));
+        }
+        all.retain(|role, _| approver.allows(Permission::ViewRoles, Some(role)));
+        let role = |(name, frameworks): (&str, _)| Role { name: name.to_owned(), weight: 1.0, frameworks };
+        GetRoles { roles: all.into_iter().map(role).collect() }
     }
 
     fn executors(&self, approver: &Approver) -> GetExecutors {
