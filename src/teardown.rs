@@ -77,7 +77,8 @@ async fn prepare(options: Options) -> anyhow::Result<Teardown> {
         None => master.context("the scheduler's master is not on record; give --master")?.parse()?,
     };
     let api = cluster.map(|cluster| cluster.api);
-    Ok(Teardown::prepare(MasterClient::new(masters, &options.credentials.settings()?)?, api, framework).await?)
+    let settings = options.credentials.settings()?;
+    Ok(Teardown::prepare(MasterClient::new(masters, &settings)?, settings.principal(), api, framework).await?)
 }
 
 fn print_summary(teardown: &Teardown) {

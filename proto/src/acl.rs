@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crate::resources::{CPUS, Resources, Scalar};
+use crate::resources::{CPUS, MEM, Resources, Scalar};
 use crate::v1::master::call::Type;
 use crate::v1::master::response::GetState;
 use crate::v1::{FrameworkId, Resource, Role};
@@ -75,6 +75,17 @@ impl fmt::Display for Acl {
     }
 }
 
+/// Whether `roles` has this role and its ancestors, whose reservations it may use. Mesos hides those of a role that it
+/// leaves out.
+pub fn shows_reservations_of(roles: &[Role], name: &str) -> bool {
+    role_and_ancestors(name).all(|wanted| roles.iter().any(|role| role.name == wanted))
+}
+
+/// `a` and `a/b`, for `a/b`.
+pub fn role_and_ancestors(role: &str) -> impl Iterator<Item = &str> {
+    role.match_indices('/').map(|(slash, _)| &role[..slash]).chain([role])
+}
+
 /// What the master's answers show of one framework.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Visibility {
@@ -91,7 +102,7 @@ impl Visibility {
         let mut missing = BTreeSet::new();
 
         let own_roles = shown.iter().flat_map(|it| &it.framework_info.roles).map(String::as_str);
-        if own_roles.chain(subscribed_role).any(|name| roles.iter().all(|role| role.name != name)) {
+        if !own_roles.chain(subscribed_role).all(|name| shows_reservations_of(roles, name)) {
             missing.insert(Acl::ViewRoles);
         }
         let Some(shown) = shown else {
@@ -102,13 +113,15 @@ impl Visibility {
         };
 
         // The framework's allocation is never filtered, and is the sum of its executors and its live tasks.
-        let cpus = |resources: &[Resource]| Resources::from(resources).scalar(CPUS);
+        // Either may have no cpus, or no memory, so only the two together are sure to show it.
+        let size =
+            |resources: &[Resource]| [CPUS, MEM].into_iter().map(|name| Resources::from(resources).scalar(name)).sum();
         let executors = state.get_executors.iter().flat_map(|all| &all.executors).map(|it| &it.executor_info);
         let executors = executors.filter(|info| info.framework_id.as_ref() == Some(framework));
-        let of_executors: Scalar = executors.map(|info| cpus(&info.resources)).sum();
+        let of_executors: Scalar = executors.map(|info| size(&info.resources)).sum();
         let mut tasks = state.get_tasks.iter().flat_map(|all| &all.tasks);
         let shows_tasks = tasks.any(|task| task.framework_id == *framework && task.executor_id.is_some());
-        let allocated = cpus(&shown.allocated_resources);
+        let allocated: Scalar = size(&shown.allocated_resources);
         if of_executors == Scalar::ZERO && allocated > Scalar::ZERO {
             missing.insert(Acl::ViewExecutors);
         } else if allocated > of_executors && !shows_tasks {

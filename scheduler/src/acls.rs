@@ -73,7 +73,7 @@ pub(crate) struct VisibilityCheck {
     role: String,
     framework: FrameworkId,
     checks_left: u32,
-    /// A task has been seen running since the check in progress began.
+    /// The check in progress has failed, or a task has been seen running since it began.
     check_again: bool,
     in_progress: Option<BoxFuture<'static, Result<Visibility, client::Error>>>,
 }
@@ -111,6 +111,7 @@ impl VisibilityCheck {
         let Some(check) = &mut self.in_progress else { return std::future::pending().await };
         let result = check.await.inspect_err(|error| debug!("cannot check what the master's ACLs hide: {error}"));
         self.in_progress = None;
+        self.check_again |= result.is_err();
         let Visibility { missing, shows_tasks } = result.unwrap_or_default();
         if shows_tasks || missing.iter().any(|acl| *acl != Acl::ViewRoles) {
             self.checks_left = 0;

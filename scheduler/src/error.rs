@@ -30,14 +30,13 @@ pub enum Error {
     NotAuthorized { message: String },
     #[error(
         "the framework is registered with {former}, and a master that authenticates frameworks lets it have no other. \
-         Its pods keep running. To change it, stop the agents' processes, restart the masters, start this scheduler, and \
-         then start the agents, all within their --recovery_timeout"
+         Its pods keep running. It can change only if the scheduler subscribes to a restarted master before any agent \
+         rejoins: see \"Add a principal to a running framework\" in the manual"
     )]
     PrincipalChanged { former: String },
     #[error(
-        "--role is {role}, but it was {former}, for which {} reserved: {}. No pod could use them. Give \
-         --role {former} again; to change the role, first delete their claims and PersistentVolumes",
-        if .volumes.len() == 1 { "this volume is" } else { "these volumes are" },
+        "--role was {former}, and under {role} no pod could use the volumes {}. Give --role {former} again; to change \
+         the role, first delete their claims and PersistentVolumes",
         .volumes.join(", ")
     )]
     RoleChanged { former: String, role: String, volumes: Vec<String> },

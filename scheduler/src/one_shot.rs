@@ -70,6 +70,12 @@ impl OneShot {
         self.core.remove_pod(Instant::now(), uid, grace);
     }
 
+    /// Call it once the output of a pod's ended task has been read. Until then the agent keeps the framework, without
+    /// which it cannot tell that an `access_sandboxes` rule for root covers the sandbox.
+    pub fn acknowledge_end(&mut self, uid: &PodUid) {
+        self.core.acknowledge_end(uid);
+    }
+
     /// From here on, every executor is shut down once it has no task.
     pub fn shut_down_executors(&mut self) {
         self.core.begin_shutdown();

@@ -104,9 +104,8 @@ impl Service {
                     config_map.recover_framework_id(&mut journal, &options.agent_selector, &master).await?;
                 }
                 let role = &framework.policy.role;
-                if let Some(former) = journal.role.replace(role.clone()) {
-                    role_change::check(options.connection.client(Rate::UNLIMITED), &master, &former, role).await?;
-                }
+                role_change::check(options.connection.client(Rate::UNLIMITED), &master, &journal, role).await?;
+                journal.role = Some(role.clone());
                 journal.raise_generation_to(Timestamp::now());
                 (journal, Store::Cluster(Box::new(config_map.clone())), Some((*options, config_map)))
             }

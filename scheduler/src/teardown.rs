@@ -12,8 +12,10 @@ use mesolet_contract::annotations::AGENT_ID;
 use mesolet_contract::volumes::FRAMEWORK_LABEL;
 use mesolet_kubeapi::{explain, is_conflict_or_not_found};
 use mesolet_proto::acl::Acl;
+use mesolet_proto::acl_rules::Authorizer;
 use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::master::response::get_frameworks::Framework;
 use mesolet_proto::v1::master::{Call, call};
 use mesolet_proto::v1::{AgentId, FrameworkId, Resource};
 use tokio::time::{Instant, sleep};
@@ -32,7 +34,7 @@ pub enum Error {
     Mesos(#[from] client::Error),
     #[error("the API server: {}", explain(.0))]
     Api(Box<kube::Error>),
-    #[error("the master hides part of the framework, so nothing is removed; {}", .0.advice())]
+    #[error("the master's ACLs hide what the framework has, so nothing is removed; {}", .0.advice())]
     Hidden(Acl),
     #[error("the master has restarted and still waits for {0} agents; try again later")]
     MasterRecovering(usize),
@@ -70,7 +72,12 @@ pub fn framework_in_directory(directory: &Path) -> Result<Option<FrameworkId>, c
 
 impl Teardown {
     /// Lists what is left of the framework, and changes nothing.
-    pub async fn prepare(master: MasterClient, api: Option<Client>, framework: FrameworkId) -> Result<Self, Error> {
+    pub async fn prepare(
+        master: MasterClient,
+        principal: Option<&str>,
+        api: Option<Client>,
+        framework: FrameworkId,
+    ) -> Result<Self, Error> {
         let ((state, visibility), api) = (master.state_of(&framework, None).await?, api.map(Api::all));
         if let Some(acl) = visibility.missing.first() {
             return Err(Error::Hidden(*acl));
@@ -80,9 +87,15 @@ impl Teardown {
         if let waiting @ 1.. = agents.recovered_agents.len() {
             return Err(Error::MasterRecovering(waiting));
         }
-        let frameworks = state.get_frameworks.unwrap_or_default().frameworks;
-        let found = frameworks.into_iter().find(|it| it.framework_info.id.as_ref() == Some(&framework));
-        let name = found.map(|it| it.framework_info.name);
+        let frameworks = state.get_frameworks.unwrap_or_default();
+        let find = |all: Vec<Framework>| {
+            all.into_iter().map(|it| it.framework_info).find(|it| it.id.as_ref() == Some(&framework))
+        };
+        let name = find(frameworks.frameworks).map(|info| info.name);
+        if name.is_none() {
+            let role = find(frameworks.completed_frameworks).and_then(|info| info.roles.into_iter().next());
+            check_nothing_is_hidden(&master, principal, role.as_deref()).await?;
+        }
         let tasks = state.get_tasks.unwrap_or_default();
         let tasks = tasks.tasks.into_iter().chain(tasks.unreachable_tasks);
         let tasks = tasks.filter(|task| task.framework_id == framework).map(|task| task.name).collect();
@@ -103,7 +116,7 @@ impl Teardown {
     }
 
     pub async fn execute(self) -> Result<(), Error> {
-        // A framework that seems removed may be hidden. If it is removed, the master answers 400.
+        // An authorizer module may hide a framework that seems removed. If it is removed, the master answers 400.
         let teardown = Some(call::Teardown { framework_id: self.framework.clone() });
         match self.master.call(Call { teardown, ..call::Type::Teardown.into() }).await {
             Err(error) if self.name.is_none() && error.status().is_some_and(|status| status == 400) => {}
@@ -165,6 +178,28 @@ impl Teardown {
         let is_ours = |node: &Node| node.annotations().get(FRAMEWORK_ID) == Some(&self.framework.value);
         Ok(nodes.into_iter().filter(is_ours).collect())
     }
+}
+
+/// A framework that is not shown, and has no reservations, looks the same whether it is removed or hidden. Only the
+/// master's ACLs tell which. `role` is the framework's, if the master still remembers it.
+async fn check_nothing_is_hidden(
+    master: &MasterClient,
+    principal: Option<&str>,
+    role: Option<&str>,
+) -> Result<(), Error> {
+    let flags = master.flags().await?;
+    let Authorizer::Local(rules) = Authorizer::of(&flags) else { return Ok(()) };
+    let authenticates = flags.get("authenticate_http_readwrite").is_some_and(|value| value == "true");
+    if authenticates && principal.is_none() {
+        // Only the master knows whose token it is.
+        return Ok(());
+    }
+    for (acl, object) in [(Acl::ViewFrameworks, Some("root")), (Acl::ViewRoles, role)] {
+        if !rules.allows(acl.name(), principal.filter(|_| authenticates), object) {
+            return Err(Error::Hidden(acl));
+        }
+    }
+    Ok(())
 }
 
 fn is_ready(node: &Node) -> bool {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
+use futures::FutureExt;
 use mesolet_contract::StatusUpdate;
 use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid, RestartPolicy};
 use mesolet_proto::client::{self, AgentClient};
@@ -54,7 +55,7 @@ struct Session {
     client: client::Settings,
     framework: Option<String>,
     pods: BTreeMap<PodUid, Pod>,
-    followers: JoinSet<()>,
+    followers: JoinSet<PodUid>,
     events: mpsc::Sender<RunEvent>,
     fatal_errors: mpsc::Sender<(NamespacedName, String)>,
     unsent: VecDeque<RunEvent>,
@@ -128,7 +129,7 @@ pub(super) async fn run(
                 session.handle_stop(mode);
             }
             Some((pod, cause)) = fatal_error_receiver.recv() => session.give_up(Some(pod), cause),
-            Some(_) = session.followers.join_next() => {}
+            Some(done) = session.followers.join_next() => done.iter().for_each(|uid| session.scheduler.acknowledge_end(uid)),
             permit = events.reserve(), if !session.unsent.is_empty() => {
                 if let (Ok(permit), Some(event)) = (permit, session.unsent.pop_front()) {
                     permit.send(event);
@@ -225,7 +226,8 @@ impl Session {
         let (events, fatal_errors, steps) = (self.events.clone(), self.fatal_errors.clone(), StepTracker::default());
         let framework = self.framework.clone().unwrap_or_default();
         let follower = Follower { pod: name, framework, launch, agent, events, fatal_errors, steps, updates };
-        self.followers.spawn(follower.run());
+        let uid = follower.launch.task.uid().clone();
+        self.followers.spawn(follower.run().map(|()| uid));
     }
 
     fn handle_progress(&mut self, uid: &PodUid, progress: StatusUpdate) {

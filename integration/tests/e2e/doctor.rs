@@ -120,7 +120,7 @@ fn doctor_finds_the_faults_of_a_node() {
 fn doctor_finds_the_faults_of_a_cluster() {
     let machine = &Machine::start(Runtime::Cri);
     let plane = machine.start_control_plane_with(&["--service-node-port-range=30000-31499"]);
-    let resources = "--resources=cpus(web):2;mem(web):1024";
+    let resources = "--resources=cpus(mesolet):2;mem(mesolet):1024";
     let mesos = machine.start_mesos(&[resources, "--executor-reregistration-timeout=15secs", "--hostname=agent"]);
     let kubeconfig = plane.kubeconfig_for("mesolet-scheduler", None);
     let kubeconfig = kubeconfig.to_str().unwrap();
@@ -153,7 +153,7 @@ fn doctor_finds_the_faults_of_a_cluster() {
 
     machine.step("the faults are fixed");
     plane.apply(include_str!("../../../deploy/rbac.yaml"));
-    let fixed = ["--role=web", "--service-node-port-range=30000-30999", "--probe"];
+    let fixed = ["--role=mesolet", "--service-node-port-range=30000-30999", "--probe"];
     wait_for("the roles to take effect", || with(&[]).find("ok", "permissions", "mesolet-scheduler"));
     machine.check("a probe task checks the executor, the runtime and the network", || {
         with(&fixed)
@@ -172,7 +172,7 @@ fn doctor_finds_the_faults_of_a_cluster() {
 
     machine.step("the scheduler starts, and cannot launch its executor");
     // No controller manager runs, so the Node gets no range, and the test removes the new Node's taint.
-    let scheduler = machine.spawn(machine.mesolet(&["scheduler", "--role=web"]).args(settings).args(unreachable));
+    let scheduler = machine.spawn(machine.mesolet(&["scheduler", "--role=mesolet"]).args(settings).args(unreachable));
     scheduler.wait_until("readiness", || http::get("127.0.0.1:10251", "/readyz").is_ok_and(|it| it.status == 200));
     plane.wait_for_condition("node/agent", "Ready");
     plane.kubectl(&["taint", "node", "agent", "node.kubernetes.io/not-ready-"]);
@@ -181,7 +181,7 @@ fn doctor_finds_the_faults_of_a_cluster() {
     let found = || Findings::from(machine, machine.mesolet(&["doctor"]).env("KUBECONFIG", kubeconfig));
     scheduler.wait_for_stderr("did not start");
     machine.step("doctor finds the scheduler through the kubeconfig, and reports a Node with no pod CIDR");
-    found().has("failure", "executor", "Failed to fetch").has("ok", "role", "web").has(
+    found().has("failure", "executor", "Failed to fetch").has("ok", "role", "mesolet may use").has(
         "failure",
         "pod-cidrs",
         "--allocate-node-cidrs",
@@ -192,7 +192,7 @@ fn doctor_finds_the_faults_of_a_cluster() {
         // A real master asks for a secret, which goes only to a master that is named.
         let master = mesos.real().map(|_| format!("--master={}", mesos.master()));
         let flags = Vec::from_iter(["--scheduler=127.0.0.1:10251"].into_iter().chain(master.as_deref()));
-        Findings::of(machine, &flags).has("ok", "role", "web").has("unknown", "api-server", "");
+        Findings::of(machine, &flags).has("ok", "role", "mesolet may use").has("unknown", "api-server", "");
     });
 }
 

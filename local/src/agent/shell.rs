@@ -183,6 +183,7 @@ impl AgentShell {
             Action::Attach(container, volumes) => self.attach(&container, &volumes),
             Action::Terminate(id) => self.containers.get(&id).iter().for_each(|it| it.signals.terminate.cancel()),
             Action::Destroy(id) => self.containers.get(&id).iter().for_each(|it| it.signals.destroy.cancel()),
+            Action::CreateVolume(volume) => self.work_dir.create_volume(&volume),
             Action::RemoveVolume(volume) => self.work_dir.remove_volume(&volume),
         }
     }

@@ -38,6 +38,13 @@ impl WorkDir {
         Some(self.0.join("volumes/roles").join(role.replace('/', " ")).join(id))
     }
 
+    /// Does nothing if it exists.
+    pub(super) fn create_volume(&self, volume: &Resource) {
+        if let Some(Err(error)) = self.volume(volume).map(fs::create_dir_all) {
+            tracing::warn!("cannot create a persistent volume: {error}");
+        }
+    }
+
     /// Moves the volume away at once. Its files are removed on a thread, since a task may have left millions.
     pub(super) fn remove_volume(&self, volume: &Resource) {
         let Some(path) = self.volume(volume).filter(|path| path.exists()) else { return };

@@ -61,6 +61,12 @@ impl MasterClient {
         Ok(roles.ok_or_else(|| missing_result(&self.masters))?.roles)
     }
 
+    /// The master's flags that have a value, by name.
+    pub async fn flags(&self) -> Result<BTreeMap<String, String>> {
+        let answer = self.call(master::call::Type::GetFlags).await?.get_flags;
+        Ok(by_name(answer.ok_or_else(|| missing_result(&self.masters))?.flags))
+    }
+
     /// The master's state, with what its ACLs hide of `framework`. See [`Visibility::of`].
     pub async fn state_of(
         &self,
@@ -131,8 +137,7 @@ impl AgentClient {
     /// The agent's flags that have a value, by name.
     pub async fn flags(&self) -> Result<BTreeMap<String, String>> {
         let answer = self.call(agent::call::Type::GetFlags).await?.get_flags;
-        let flags = answer.ok_or_else(|| missing_result(&self.agent))?.flags;
-        Ok(flags.into_iter().filter_map(|Flag { name, value }| Some((name, value?))).collect())
+        Ok(by_name(answer.ok_or_else(|| missing_result(&self.agent))?.flags))
     }
 
     /// Whether the agent is draining. It stays so, whatever the master says, until its last executor has exited.
@@ -164,6 +169,10 @@ impl AgentClient {
             Err(error) => Err(error),
         }
     }
+}
+
+fn by_name(flags: Vec<Flag>) -> BTreeMap<String, String> {
+    flags.into_iter().filter_map(|Flag { name, value }| Some((name, value?))).collect()
 }
 
 fn date_of(response: &reqwest::Response) -> Option<String> {

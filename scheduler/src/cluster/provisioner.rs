@@ -13,7 +13,7 @@ use kube::{Api, Client, ResourceExt};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Watched, explain, is_conflict_or_not_found, watch};
-use mesolet_proto::acl::Acl;
+use mesolet_proto::acl::{Acl, shows_reservations_of};
 use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::v1::master::Call;
 use mesolet_proto::v1::master::call::{self, Type};
@@ -161,7 +161,7 @@ impl Provisioner {
         let disks = Vec::from_iter(agents.agents.into_iter().filter_map(AgentDisk::of));
         if unconfirmed.any_hidden(&disks) {
             self.missing_acls.insert(Acl::ViewRoles);
-        } else if roles.iter().any(|role| role.name == planner.owner.role) {
+        } else if shows_reservations_of(&roles, &planner.owner.role) {
             return Some(disks);
         }
         // Otherwise the master may be a new one, which does not know the role until the framework has subscribed.

@@ -61,7 +61,7 @@ pub(super) struct Outbox {
     /// For each pod the task that has ended, with the acknowledgement of its latest status.
     withheld_acks: BTreeMap<PodUid, (TaskId, Option<call::Acknowledge>)>,
     /// For each drained agent, the acknowledgements that wait for its executor to exit.
-    held_acks: BTreeMap<AgentId, Vec<call::Acknowledge>>,
+    acks_awaiting_exit: BTreeMap<AgentId, Vec<call::Acknowledge>>,
 }
 
 impl Outbox {
@@ -80,8 +80,8 @@ impl Outbox {
         self.call(call::Message { agent_id: agent.clone(), executor_id: executor.clone(), data });
     }
 
-    /// Keeps the task's acknowledgements back until the API server has stored its pod's end. Meanwhile the agent repeats
-    /// the terminal status, so the end survives a crash of the scheduler.
+    /// Keeps the task's acknowledgements back until `Core::acknowledge_end`. Meanwhile the agent repeats the terminal
+    /// status, so the end survives a crash of the scheduler.
     pub(super) fn withhold_acks(&mut self, id: &TaskId) {
         self.withheld_acks.insert(id.uid().clone(), (id.clone(), None));
     }
@@ -100,18 +100,19 @@ impl Outbox {
     }
 
     fn send_ack(&mut self, ack: call::Acknowledge) {
-        match self.held_acks.get_mut(&ack.agent_id) {
-            Some(held) => held.push(ack),
+        match self.acks_awaiting_exit.get_mut(&ack.agent_id) {
+            Some(queued) => queued.push(ack),
             None => self.call(ack),
         }
     }
 
-    pub(super) fn hold_acks_of_agent(&mut self, agent: &AgentId) {
-        self.held_acks.entry(agent.clone()).or_default();
+    /// Queues the agent's acknowledgements from now on.
+    pub(super) fn await_executor_exit(&mut self, agent: &AgentId) {
+        self.acks_awaiting_exit.entry(agent.clone()).or_default();
     }
 
-    pub(super) fn release_acks_of_agent(&mut self, agent: &AgentId) {
-        self.held_acks.remove(agent).into_iter().flatten().for_each(|ack| self.call(ack));
+    pub(super) fn stop_awaiting_executor_exit(&mut self, agent: &AgentId) {
+        self.acks_awaiting_exit.remove(agent).into_iter().flatten().for_each(|ack| self.call(ack));
     }
 
     pub(super) fn notify(&mut self, notice: Notice) {

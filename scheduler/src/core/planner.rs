@@ -131,9 +131,7 @@ impl<'a> OfferPlanner<'a> {
                 .agents
                 .get(id)
                 .filter(|it| it.blocked.is_none() && !state.is_nominated_for_higher_priority(id, pod))?;
-            if !disks.is_empty() && agent.readiness.kills_for_full_volumes() {
-                return None;
-            }
+            check_volumes(&disks, agent, state.policy).ok()?;
             let (capacity, free) = (capacity(id, agent), free(id).unwrap_or(&offers.free));
             let utilization = request.utilization(capacity, free)?;
             // Allocating is costly, so if the scalars alone decide, it is done only for the best agent. An agent whose
@@ -178,10 +176,7 @@ impl<'a> OfferPlanner<'a> {
             if let Some(not_ready) = not_ready {
                 return Err(UnschedulableReason::NodeNotReady(not_ready.message));
             }
-            disks.check_role(agent.capacity(), state.policy)?;
-            if !disks.is_empty() && agent.readiness.kills_for_full_volumes() {
-                return Err(KILLS_FOR_FULL_VOLUMES);
-            }
+            check_volumes(&disks, agent, state.policy)?;
             if let Some(reason) = &agent.blocked {
                 return Err(reason.clone());
             }
@@ -202,11 +197,12 @@ impl<'a> OfferPlanner<'a> {
         if never_preempts || state.gangs.unstarted(pod, state.tasks).is_some() {
             return None;
         }
-        let request = pod.request()?;
+        let (request, disks) = (pod.request()?, DiskRequest::new(self.placer.storage(), &pod.info));
         Preemption::least_harmful(state.agents.one_or_all(pod.pinned_to.as_ref()).filter_map(|(id, agent)| {
             if agent.blocked.is_some() || state.nominations.priority_on(id).is_some() {
                 return None;
             }
+            check_volumes(&disks, agent, state.policy).ok()?;
             // If the agent has not been offered since the pod asked for offers, another framework has what was free.
             let spare = state.offers.remainder(id).filter(|(_, answered_at)| *answered_at >= pod.queued_at);
             let spare = spare.map(|(free, _)| free);
@@ -220,6 +216,14 @@ impl<'a> OfferPlanner<'a> {
             Preemption::on_node(&mut self.placer, state.budgets, &pod.info, id, victims, has_room)
         }))
     }
+}
+
+/// Whether the agent could give the pod its Mesos volumes, if it had room.
+fn check_volumes(disks: &DiskRequest, agent: &Agent, policy: &Policy) -> Result<(), UnschedulableReason> {
+    if !disks.is_empty() && agent.readiness.kills_for_full_volumes() {
+        return Err(KILLS_FOR_FULL_VOLUMES);
+    }
+    disks.check_role(agent.capacity(), policy)
 }
 
 /// A pod with its task and that task's resources.

@@ -142,7 +142,8 @@ fn why_never_offered(node: &Node, total: &Resources, policy: &Policy, master_reg
     } else if let Some(region) = remote_region.filter(|_| !policy.use_remote_agents) {
         format!("it is in the region {region:?}, and the master is not; give the scheduler --use-remote-agents")
     } else if [CPUS, MEM].iter().any(|name| usable_amount(total, name, &policy.role) == Scalar::ZERO) {
-        format!("it has no cpus or no memory that the role {} may use; reserve some, or change --role", policy.role)
+        let fix = "reserve some or change --role, unless the master only hides them for lack of the ACL view_roles";
+        format!("the master shows no cpus or no memory there that the role {} may use; {fix}", policy.role)
     } else {
         return None;
     };

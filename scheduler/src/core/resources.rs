@@ -7,6 +7,7 @@ use mesolet_contract::volumes::PROVISIONER;
 use mesolet_contract::{BadOfferPort, OfferedPorts, TaskRequests};
 use mesolet_placement::{ClaimProblem, PodInfo, ResourceAmount, StorageObjects, UnschedulableReason, Utilization};
 use mesolet_pod::requests::{EPHEMERAL_STORAGE, HostPort, extended_requests, host_ports, pod_request};
+use mesolet_proto::acl::role_and_ancestors;
 use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar};
 use mesolet_proto::v1::Resource;
 
@@ -114,8 +115,7 @@ fn amount(scalar: Scalar) -> ResourceAmount {
 
 /// A role is also offered what is reserved for its ancestors.
 pub(crate) fn usable_roles(role: &str) -> Vec<String> {
-    let ancestors = role.match_indices('/').map(|(slash, _)| &role[..slash]);
-    ancestors.chain((role != UNRESERVED).then_some(role)).chain([UNRESERVED]).map(str::to_owned).collect()
+    role_and_ancestors(role).filter(|role| *role != UNRESERVED).chain([UNRESERVED]).map(str::to_owned).collect()
 }
 
 /// How much of a scalar resource the role may use.

@@ -31,8 +31,8 @@ pub(super) struct TaskTable {
 pub(super) struct Task {
     pub(super) launch: Launch,
     pub(super) state: TaskState,
-    /// Zero for an earlier scheduler's task whose pod is unknown.
-    pub(super) cpus: Scalar,
+    /// `None` for an earlier scheduler's task whose pod is unknown.
+    pub(super) cpus: Option<Scalar>,
     pub(super) executor_status: Option<StatusUpdate>,
     /// The pod is the API server's, and may be bound to this task once it has started.
     pub(super) from_api: bool,
@@ -70,7 +70,7 @@ impl Task {
         Self {
             state: if launch.started { TaskState::TaskStarting } else { TaskState::TaskStaging },
             launch,
-            cpus: Scalar::ZERO,
+            cpus: None,
             executor_status: None,
             from_api,
             offers: Vec::new(),
@@ -156,7 +156,7 @@ impl TaskTable {
 
     pub(super) fn set_cpus(&mut self, uid: &PodUid, cpus: Scalar) {
         if let Some(task) = self.by_pod.get(uid).and_then(|id| self.tasks.get_mut(id)) {
-            task.cpus = task.cpus.max(cpus);
+            task.cpus.get_or_insert(cpus);
         }
     }
 

@@ -160,7 +160,8 @@ impl Driver {
             event = self.client.next(|| self.subscribe.clone()), if self.principal.is_known() => {
                 self.handle_event(core, event)?;
             }
-            former = self.principal.next_former() => {
+            found = self.principal.next_former() => {
+                let former = found.map_err(DriverError::Disconnected)?;
                 let (wanted, kept) = (self.subscribe.framework_info.principal.take(), principal::describe(&former));
                 warn!("the framework keeps {kept}, and not {}: Mesos allows no change", principal::describe(&wanted));
                 self.subscribe.framework_info.principal = former;
@@ -267,8 +268,6 @@ impl Driver {
         let event = match event {
             ClientEvent::Event(event) => event,
             ClientEvent::Disconnected(error) | ClientEvent::Rejected { error, .. } => {
-                // A refusal lasts until the master restarts, and the framework then subscribes again too.
-                self.master_events.take_if(|_| error.is_permanent());
                 return Err(DriverError::WatchAgents(error));
             }
         };

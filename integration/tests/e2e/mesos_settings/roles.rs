@@ -1,7 +1,7 @@
 //! A scheduler that is restarted with another `--role`.
 
 use mesolet_integration::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::fixture::{Fixture, ROLE};
 
@@ -19,8 +19,21 @@ fn a_change_of_role_is_refused_while_it_would_strand_a_volume() {
     assert!(refusal.contains(volume.as_str().unwrap()) && refusal.contains(&format!("--role {ROLE}")), "{refusal}");
     assert_eq!(fixture.wait_until_running("db"), container);
 
-    machine.step("if the earlier role is not on record, a pod that needs the volume names that role");
-    fixture.plane.kubectl(&["delete", "--namespace=kube-system", "configmap/mesolet"]);
+    let store_role = |role: Value| {
+        let stored = fixture.plane.get("-n kube-system configmap/mesolet")["data"]["journal.json"].take();
+        let mut journal: Value = serde_json::from_str(stored.as_str().unwrap()).unwrap();
+        journal["role"] = role;
+        let patch = json!({"data": {"journal.json": journal.to_string()}}).to_string();
+        fixture.plane.kubectl(&["patch", "--namespace=kube-system", "configmap/mesolet", "--patch", &patch]);
+    };
+    machine.check("the master says what the role was if the journal does not", || {
+        store_role(Value::Null);
+        let refusal = machine.output(fixture.scheduler_command(&["--role=*"])).expect_code(1).stderr;
+        assert!(refusal.contains(&format!("--role {ROLE}")), "{refusal}");
+    });
+
+    machine.step("if an earlier release has changed the role, a pod that needs the volume names the right one");
+    store_role(json!("*"));
     let scheduler = fixture.start_scheduler(&["--role=*"]);
     fixture.plane.kubectl(&["delete", "pod/db"]);
     fixture.create_pod_with_claim("db", "exec sleep 3600");

@@ -1,5 +1,7 @@
 //! mesolet under `deploy/mesos-acls.json`, whole and with each ACL taken out in turn.
 
+use std::process::Command;
+
 use mesolet_integration::*;
 use serde_json::{Value, json};
 
@@ -150,11 +152,22 @@ impl Life<'_> {
         if self.failing.contains(&Step::Teardown) {
             assert!(output.code == 1 && output.stderr.contains(&advice(self.acl.unwrap())), "{output}");
             assert!(plane.get(NODE).is_object());
+            self.tear_down_a_removed_framework(&mut teardown);
         } else {
             assert_eq!((output.code, plane.get(NODE), fixture.reserved_disk()), (0, Value::Null, 0.0), "{output}");
         }
         log.extend([second.stderr(), output.stderr]);
         log
+    }
+
+    /// Its reservations may be hidden too.
+    fn tear_down_a_removed_framework(&self, teardown: &mut Command) {
+        let Fixture { machine, mesos, plane, .. } = &self.fixture;
+        let Some(acl) = self.acl.filter(|acl| ["view_frameworks", "view_roles"].contains(acl)) else { return };
+        let id = mesos.query("GET_FRAMEWORKS")["frameworks"][0]["framework_info"]["id"].take();
+        mesos.call(&json!({"type": "TEARDOWN", "teardown": {"framework_id": id}}));
+        let refusal = machine.output(teardown).expect_code(1).stderr;
+        assert!(refusal.contains(&advice(acl)) && plane.get(NODE).is_object(), "{refusal}");
     }
 
     fn use_volume(&self, scheduler: &Process) {

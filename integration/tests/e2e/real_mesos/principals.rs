@@ -43,10 +43,10 @@ fn a_running_framework_can_be_given_a_principal() {
     let master = super::start(machine, "master", MASTER, &flags);
     wait_for("the agent to bring the framework back", || framework()["recovered"] == true);
     let refusal = with_principal().wait().expect_code(1).stderr;
-    assert!(refusal.contains("registered with no principal") && refusal.contains("restart the masters"), "{refusal}");
+    assert!(refusal.contains("registered with no principal") && refusal.contains("restarted master"), "{refusal}");
 
     machine.step("the advice works, and lasts through the next failover");
-    drop((agent, master));
+    drop((master, agent));
     let master = super::start(machine, "master", MASTER, &flags);
     let running = with_principal();
     running.wait_for_stderr("subscribed as framework");

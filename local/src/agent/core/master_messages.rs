@@ -158,6 +158,8 @@ impl AgentCore {
     }
 
     fn replace_resources(&mut self, resources: Vec<Resource>) {
+        let volumes = resources.iter().filter(|resource| volume_id(resource).is_some());
+        self.actions.extend(volumes.map(|volume| Action::CreateVolume(Box::new(volume.clone()))));
         for old in std::mem::replace(&mut self.resources, resources) {
             if volume_id(&old).is_some_and(|id| self.resources.iter().all(|new| volume_id(new) != Some(id))) {
                 self.actions.push_back(Action::RemoveVolume(Box::new(old)));

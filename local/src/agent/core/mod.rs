@@ -53,6 +53,7 @@ pub(super) enum Action {
     Terminate(ContainerId),
     /// SIGKILL.
     Destroy(ContainerId),
+    CreateVolume(Box<Resource>),
     RemoveVolume(Box<Resource>),
 }
 

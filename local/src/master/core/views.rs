@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use mesolet_proto::acl::role_and_ancestors;
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::agent_info::{Capability, capability};
 use mesolet_proto::v1::master::call::Type;
@@ -153,12 +154,15 @@ impl MasterCore {
         }
     }
 
-    /// The roles that have a framework or a reservation. Each names all of its frameworks, whoever may view those.
+    /// The roles that have a framework or a reservation, and their ancestors. Each names all of its frameworks, whoever may view those.
     fn roles(&self, approver: &Approver) -> GetRoles {
         let resources = self.agents.values().flat_map(|agent| agent.total.iter());
         let mut all = BTreeMap::from_iter(resources.filter_map(Resource::reserved_role).map(|role| (role, Vec::new())));
         for (id, framework) in &self.frameworks {
             validate::roles(&framework.info).into_iter().for_each(|role| all.entry(role).or_default().push(id.clone()));
+        }
+        for role in Vec::from_iter(all.keys().copied().flat_map(role_and_ancestors)) {
+            all.entry(role).or_default();
         }
         all.retain(|role, _| approver.allows(Permission::ViewRoles, Some(role)));
         let role = |(name, frameworks): (&str, _)| Role { name: name.to_owned(), weight: 1.0, frameworks };

@@ -163,7 +163,7 @@ impl Core {
         }
         if is_known {
             self.rollout.forget(id);
-            self.out.release_acks_of_agent(id);
+            self.out.stop_awaiting_executor_exit(id);
         }
         self.out.notify(Notice::AgentChanged(id.clone()));
     }

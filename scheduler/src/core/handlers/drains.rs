@@ -21,17 +21,17 @@ impl Core {
             self.agents.mark_draining(id);
         }
         let Some(executor) = self.agents.executor(id).filter(|executor| executor.draining) else {
-            return self.out.release_acks_of_agent(id);
+            return self.out.stop_awaiting_executor_exit(id);
         };
         if !self.is_busy(id) {
             self.out.call(call::Shutdown { executor_id: executor.id.clone(), agent_id: id.clone() });
-            self.out.hold_acks_of_agent(id);
+            self.out.await_executor_exit(id);
             self.out.timers.set_no_later_than(Timer::DrainedExecutor(id.clone()), now + EXIT_TIMEOUT);
         }
     }
 
     pub(in crate::core) fn handle_drained_executor_timer(&mut self, now: Instant, id: &AgentId) {
-        self.out.release_acks_of_agent(id);
+        self.out.stop_awaiting_executor_exit(id);
         if self.has_executor_on(id) {
             self.request_agent_list(now);
         }

@@ -108,7 +108,9 @@ impl Core {
     fn limit_cpus(&self, id: &AgentId, offers: &mut AgentOffers) {
         let Some((agent, max)) = self.agents.get(id).and_then(|agent| Some((agent, agent.max_cpus()?))) else { return };
         let of_executor = agent.executor.iter().map(|it| Resources::from(it.info.unpack().resources).scalar(CPUS));
-        let held: Scalar = self.tasks.on_agent(id).map(|task| task.cpus).chain(of_executor).sum();
+        // A task of unknown size is an orphan that is being killed. Until it has ended, it may hold all that is allowed.
+        let of_tasks = self.tasks.on_agent(id).map(|task| task.cpus.unwrap_or(max));
+        let held: Scalar = of_tasks.chain(of_executor).sum();
         let mut free = Resources::clone(&offers.free);
         if let Some(allowed) = free.take_scalar(CPUS, max - held.min(max)) {
             offers.free = (free.filter(|resource| resource.name != CPUS) + allowed).into();

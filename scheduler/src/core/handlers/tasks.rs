@@ -33,7 +33,8 @@ impl Core {
         self.reconciler.request(now, self.tasks.get(&id), &mut self.out);
     }
 
-    /// Acknowledges the terminal status of a pod's task, once the API server has the final phase or does not need it.
+    /// Acknowledges the terminal status of a pod's task, once the API server has the final phase or does not need it,
+    /// or `mesolet run` has read the sandbox.
     pub(crate) fn acknowledge_end(&mut self, uid: &PodUid) {
         self.out.release_ack(uid);
     }
@@ -172,6 +173,9 @@ impl Core {
             self.agents.handle_failed_launch(&task.launch.agent);
         }
         let executor_died = state == TaskState::TaskFailed && !from_executor;
+        if executor_died && self.launch_config.output_to_sandbox {
+            self.out.withhold_acks(id);
+        }
         let refusal = self.agents.get(&task.launch.agent).and_then(|agent| agent.previous_fetch_check_failure());
         if executor_died && let Some(cause) = refusal {
             message = format!("{message}; the last time, {cause}");
@@ -197,7 +201,7 @@ impl Core {
     fn end_task(&mut self, now: Instant, id: &TaskId, last: StatusUpdate) {
         let is_orphan = self.tasks.id_of_pod(id.uid()) != Some(id);
         let Some(task) = self.remove_task(now, id).filter(|_| !is_orphan) else { return };
-        if self.has_api_server() && task.from_api {
+        if (self.has_api_server() && task.from_api) || self.launch_config.output_to_sandbox {
             self.out.withhold_acks(id);
         }
         self.forget_pod(id.uid());
