@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use mesolet_integration::{IMAGE, Machine, NODE_IP, PRINCIPAL, Runtime, http, wait_for};
+use mesolet_integration::{IMAGE, Machine, NODE_IP, PRINCIPAL, Profile, Runtime, http, wait_for};
 use serde_json::{Value, json};
 
 pub(crate) struct Findings(Vec<Value>);
@@ -127,14 +127,16 @@ fn doctor_finds_the_faults_of_a_cluster() {
     let file = machine.write("scheduler.yaml", json!({"master": mesos.master(), "kubeconfig": kubeconfig}).to_string());
     let settings = ["--settings", file.to_str().unwrap()];
     let with = |more: &[&str]| Findings::of(machine, &[&settings, more].concat());
-    // Only a real master asks for credentials.
-    let (status, credentials) = if mesos.real().is_some() { ("ok", PRINCIPAL) } else { ("warning", "as root") };
+    let profile = mesos.real().map(|real| real.profile());
+    let authenticates = profile.is_some_and(Profile::authenticates);
+    let (status, credentials) = if authenticates { ("ok", PRINCIPAL) } else { ("warning", "as root") };
+    let timeouts = if profile == Some(Profile::AsInstalled) { "warning" } else { "ok" };
     machine.check("a wrong role, overlapping node ports and missing permissions are reported", || {
         with(&[])
             .has("ok", "master", "Mesos 1.")
             .has(status, "credentials", credentials)
             .has("failure", "role", "choose another --role")
-            .has("ok", "agent-timeouts", r#"["agent"]"#)
+            .has(timeouts, "agent-timeouts", r#"["agent"]"#)
             .has("failure", "node-ports", "31000-31499")
             .has("failure", "permissions", "mesolet-scheduler may not list pods")
             .has("failure", "permissions", "approve signers kubernetes.io/kubelet-serving")
