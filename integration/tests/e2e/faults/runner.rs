@@ -1,5 +1,6 @@
 //! Runs one cell of the matrix: holds a pod in each stage of its life, injects the fault, and verifies the outcome.
 
+use std::fs;
 use std::time::Instant;
 
 use mesolet_integration::wait_for;
@@ -24,6 +25,7 @@ struct Stages {
 }
 
 pub(super) fn run(testbed: &Testbed, cell: &Cell) {
+    forget_unanswered_connections_soon(testbed);
     let before = wait_for("the pods", || testbed.api.list("pods"));
     let stages = (cell.timing != Timing::OwnSetup).then(|| Stages::hold(testbed));
     workload::cordon(testbed, AGENTS[1], false);
@@ -67,6 +69,15 @@ pub(super) fn run(testbed: &Testbed, cell: &Cell) {
     for (requests, may_fail) in [(on_victim, cell.impact != Impact::None), (spared, cell.impact == Impact::AllUnready)]
     {
         assert!(may_fail || (requests.failed == 0 && requests.served > 0), "{}: {requests:?}", cell.name);
+    }
+}
+
+/// Linux keeps a connection to a pod that is gone for two minutes, and sends a new one from the same port there too.
+/// A request that failed in one cell would then fail one of the next.
+fn forget_unanswered_connections_soon(testbed: &Testbed) {
+    for agent in AGENTS {
+        let shorten = || fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_syn_sent", "1");
+        testbed.host(agent).in_network(shorten).unwrap();
     }
 }
 

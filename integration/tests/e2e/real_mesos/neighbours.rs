@@ -60,9 +60,11 @@ fn another_framework_is_unharmed_by_a_restart_a_maintenance_window_and_a_drain()
     wait_for("the master to say DRAINED", || fixture.agent()["drain_info"]["state"] == "DRAINED");
     let is_mesolet = |id: &Value| id["value"].as_str().unwrap().starts_with("mesolet");
     assert!(!fixture.executors().iter().any(is_mesolet));
-    // Mesos's command executor lingers for a moment, and would keep the agent draining itself.
-    wait_for("the neighbour's own executor to exit", || {
-        !machine.processes().iter().any(|it| it.args[0].ends_with("mesos-executor"))
+    // Mesos's command executor lingers for a moment, and keeps the agent draining until the agent has reaped it.
+    wait_for("the agent to remove the neighbour", || {
+        let answer = machine.call_mesos(fixture.mesos.agent(), &json!({"type": "GET_FRAMEWORKS"}));
+        let mut frameworks = answer["get_frameworks"]["frameworks"].as_array().into_iter().flatten();
+        frameworks.all(|it| it["framework_info"]["name"] == "mesolet")
     });
     fixture.call_for_agent("REACTIVATE_AGENT", json!({}));
     let neighbour = start_neighbour(&fixture, "after");
