@@ -51,7 +51,8 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
         confirm()?;
     }
     teardown.execute().await?;
-    println!("Done. The framework's ID stays on record, so that no scheduler starts a new one unasked.");
+    println!("Done. Any pods are being stopped.");
+    println!("The framework's ID stays on record, so that no scheduler starts a new one unasked.");
     Ok(ExitCode::SUCCESS)
 }
 

@@ -60,7 +60,8 @@ pub fn problems(flags: &AgentFlags) -> Vec<AgentProblem> {
     if let Authorizer::Local(rules) = Authorizer::of(flags)
         && !rules.allows_someone(Acl::RunTasks.name(), Some("root"))
     {
-        let fix = "give the principal run_tasks as root in the agent's --acls, as deploy/mesos-acls.json does";
+        let fix =
+            "allow run_tasks as root for mesolet's principal in the agent's --acls, as deploy/mesos-acls.json does";
         add("its own ACLs let no framework run a task as root", fix);
     }
     problems

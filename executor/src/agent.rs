@@ -31,13 +31,14 @@ pub(crate) struct Agent {
     agent: AgentId,
     /// Only the first failure of an outage is logged as a warning.
     warned_of_outage: bool,
+    warned_of_token: bool,
 }
 
 impl Agent {
     pub(crate) fn new(environment: &Environment) -> Result<Self, client::Error> {
         let Environment { framework, executor, agent, endpoint, client, .. } = environment.clone();
         let client = ExecutorClient::new(endpoint, framework, executor.clone(), &client)?;
-        Ok(Self { client, executor, agent, warned_of_outage: false })
+        Ok(Self { client, executor, agent, warned_of_outage: false, warned_of_token: false })
     }
 
     /// Cancel-safe.
@@ -45,7 +46,15 @@ impl Agent {
         loop {
             let event = match self.client.next(|| subscribe_call(tasks, &self.executor, &self.agent)).await {
                 ClientEvent::Event(event) => self.translate(event),
-                ClientEvent::Disconnected(error) => Some(self.handle_disconnect(&error)),
+                ClientEvent::Disconnected(error) => {
+                    let is_unauthorized = error.status().is_some_and(|status| status == 401);
+                    if is_unauthorized && !std::mem::replace(&mut self.warned_of_token, true) {
+                        error!(
+                            "the agent refuses the executor: it has another --jwt_secret_key now, or had none before"
+                        );
+                    }
+                    Some(self.handle_disconnect(&error))
+                }
                 ClientEvent::Rejected { call, error } => {
                     error!("{error}");
                     // A malformed status would be rejected for ever, and fail every SUBSCRIBE, so it is dropped, by

@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::real_mesos::TESTER;
+/// The principal of the tests' own calls and frameworks, on masters and agents.
+pub const TESTER: &str = "tester";
 
 /// The ACLs that the tests' own calls need, each with the name of its object.
 const TESTER_RULES: [(&str, &str); 28] = [

@@ -9,10 +9,11 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::acls::TESTER;
 use crate::kubectl::Kubectl;
 use crate::machine::Machine;
 use crate::process::Output;
-use crate::real_mesos::{RealMesos, TESTER};
+use crate::real_mesos::RealMesos;
 use crate::runtime::Runtime;
 use crate::settings::mesos_installation;
 use crate::wait::wait_for;

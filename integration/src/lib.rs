@@ -52,7 +52,7 @@ mod settings;
 mod system;
 mod wait;
 
-pub use acls::Acls;
+pub use acls::{Acls, TESTER};
 pub use api::Api;
 pub use cluster::Cluster;
 pub use control_plane::ControlPlane;
@@ -65,7 +65,7 @@ pub use mesos::Mesos;
 pub use namespaces::{NODE_IP, NODE_NAME};
 pub use nix::sys::signal::Signal;
 pub use process::{Output, Process};
-pub use real_mesos::{PRINCIPAL, READER, RealMesos, SECRET, TESTER};
+pub use real_mesos::{PRINCIPAL, READER, RealMesos, SECRET};
 pub use real_mesos_profile::Profile;
 pub use registry::Registry;
 pub use registry_proxy::RegistryProxy;

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use serde_json::Value;
 
-use crate::acls::Acls;
+use crate::acls::{Acls, TESTER};
 use crate::process::Process;
 use crate::real_mesos_profile::Profile;
 use crate::settings::search_path;
@@ -16,8 +16,6 @@ use crate::wait::wait_for;
 pub const PRINCIPAL: &str = "mesolet";
 /// mesolet's principal on a real agent.
 pub const READER: &str = "mesolet-reader";
-/// The principal of the tests' own calls and frameworks, on masters and agents.
-pub const TESTER: &str = "tester";
 /// Every principal has this secret.
 pub const SECRET: &str = "a-secret-of-the-tests";
 

@@ -9,9 +9,10 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::json;
 
 use crate::acls::Acls;
+use crate::acls::TESTER;
 use crate::machine::Machine;
 use crate::namespaces::{NODE_IP, NODE_NAME};
-use crate::real_mesos::{PRINCIPAL, READER, RealMesos, SECRET, TESTER};
+use crate::real_mesos::{PRINCIPAL, READER, RealMesos, SECRET};
 use crate::real_mesos_profile::Profile;
 use crate::settings::{mesos_installation, mesos_profile};
 

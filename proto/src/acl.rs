@@ -63,9 +63,20 @@ impl Acl {
         })
     }
 
+    /// Whether it applies to calls of the operator API, which are anonymous without `--authenticate_http_readwrite`.
+    pub fn is_for_operators(self) -> bool {
+        !matches!(self, Self::RegisterFrameworks | Self::RunTasks)
+    }
+
     /// The way out, for the end of an error message.
     pub fn advice(self) -> String {
-        format!("give the principal {self} in --acls, as deploy/mesos-acls.json does")
+        let realm = if self.is_for_operators() { ", and see that --authenticate_http_readwrite is on" } else { "" };
+        format!("{}{realm}", self.advice_for("mesolet's principal"))
+    }
+
+    /// The rule to add, where more is known of who needs it.
+    pub fn advice_for(self, caller: &str) -> String {
+        format!("allow {self} for {caller} in --acls, as deploy/mesos-acls.json does")
     }
 }
 

@@ -38,6 +38,13 @@ impl TaskStatus {
     pub fn command_exit_code(&self) -> Option<u8> {
         self.message().strip_prefix("Command exited with status ")?.parse().ok()
     }
+
+    /// An agent whose ACLs refuse a task quotes all of it, with its `data`, which may hold Secrets.
+    pub fn message_without_quoted_task(&self) -> &str {
+        const REFUSAL: &str = " is not authorized to launch task";
+        let message = self.message();
+        message.find(REFUSAL).map_or(message, |start| &message[..start + REFUSAL.len()])
+    }
 }
 
 #[cfg(test)]

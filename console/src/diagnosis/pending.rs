@@ -186,7 +186,7 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static st
         Reason::AgentUnlisted => one("waiting", "If that lasts, see in the scheduler's log why it cannot list agents."),
         Reason::ExecutorUnlisted => one(
             "waiting",
-            "If that lasts, give the principal view_frameworks and view_executors in the master's --acls.",
+            "If that lasts, allow view_frameworks and view_executors for mesolet's principal in the master's --acls.",
         ),
         Reason::ReservedForDaemonSets | Reason::Other(_) | Reason::ExecutorStartingOrEnding => ("waiting", Vec::new()),
     }

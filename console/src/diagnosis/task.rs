@@ -1,5 +1,6 @@
 //! Diagnoses a pod whose task cannot start, cannot be reached, or has ended without a status from the kubelet.
 
+use mesolet_proto::acl::Acl;
 use mesolet_proto::is_fetch_failure;
 use mesolet_proto::v1::TaskState;
 use mesolet_scheduler::inspect::FailedLaunches;
@@ -12,8 +13,12 @@ pub(crate) fn failed_launches(FailedLaunches { node, message, count }: &FailedLa
     let tries = if *count > 1 { format!(" ({count} tries)") } else { String::new() };
     let install = "Or install mesolet on every agent, and give the scheduler --executor-path.";
     let failing = |cause, what: &str| Diagnosis::new(Failing, cause, with_detail(format!("{what}{tries}"), message));
-    // Mesos has no `Reason` for either failure, so only the status's message tells them apart.
-    if is_fetch_failure(message) {
+    // Mesos has no `Reason` for a failed fetch or a wrong hash, so only the message tells the causes apart.
+    if message.contains(&Acl::RunTasks.advice()) {
+        failing("unauthorized", &format!("Mesos does not allow its task on {node}"))
+            .fix(format!("Allow run_tasks as root in the --acls of the master and of {node}, and restart them."))
+            .fix("`mesolet doctor` says which of them refuses.")
+    } else if is_fetch_failure(message) {
         failing("executor-fetch", &format!("{node} cannot fetch the executor"))
             .fix(
                 "Let agents reach the scheduler: give it --fetch-listen IP:PORT with an address that they can route to \

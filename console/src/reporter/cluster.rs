@@ -103,7 +103,7 @@ impl ClusterReport {
             agent_states: count_by_key(agents.iter().map(|agent| agent.state)),
             executors: count_by_key(versions),
             resources,
-            problem: (!problems.is_empty()).then(|| problems.join(". ")),
+            problem: (!problems.is_empty()).then(|| problems.join(". Also, ")),
         };
         Self { overview, activity, agents, pods }
     }

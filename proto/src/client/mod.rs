@@ -210,7 +210,11 @@ fn is_bare(status: StatusCode, body: &str) -> bool {
 }
 
 fn explain(status: StatusCode, body: &str) -> String {
-    let hint = if status == StatusCode::UNAUTHORIZED { "; check the principal and secret, or the token" } else { "" };
+    let hint = if status == StatusCode::UNAUTHORIZED {
+        "; give a principal and secret, or a token, that it accepts"
+    } else {
+        ""
+    };
     if is_bare(status, body) { hint.to_owned() } else { format!(": {body}{hint}") }
 }
 

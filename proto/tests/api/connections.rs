@@ -39,7 +39,7 @@ async fn the_leader_is_found_past_dead_and_following_masters_and_remembered() {
 
     let (refused, ()) = join!(client.agents(), async { leader.next().await.answer(401, "") });
     let error = refused.unwrap_err();
-    assert!(error.is_permanent() && error.to_string().contains("check the principal"), "{error}");
+    assert!(error.is_permanent() && error.to_string().contains("give a principal and secret"), "{error}");
 }
 
 #[tokio::test]

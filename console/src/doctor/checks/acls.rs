@@ -140,7 +140,7 @@ impl<'a> MasterAcls<'a> {
             return report.ok(CHECK, "the master has none, so it allows everything");
         }
         if self.refuses_every_agent() {
-            let fix = "give the agents' principal register_agents in --acls, as deploy/mesos-acls.json does";
+            let fix = "allow register_agents for the agents' principal in --acls, as deploy/mesos-acls.json does";
             report.fail(CHECK, "the master gives nobody register_agents, so no agent can join", fix);
         }
         // Only a role can have volumes.
@@ -172,13 +172,24 @@ impl<'a> MasterAcls<'a> {
     }
 
     fn fix(&self, acl: Acl) -> String {
-        let is_operators = !matches!(acl, Acl::RegisterFrameworks | Acl::RunTasks);
-        if is_operators && self.master.authenticates_operators == Some(false) {
-            format!("start the master with {TURN_ON_REALM}; and {}", acl.advice())
+        let rule = self.rule(acl);
+        if acl.is_for_operators() && self.master.authenticates_operators == Some(false) {
+            format!("start the master with {TURN_ON_REALM}; and {rule}")
         } else if self.settings.auth.is_none() {
-            format!("give a --principal and its --secret-file; and {}", acl.advice())
+            format!("give a --principal and its --secret-file; and {rule}")
         } else {
-            acl.advice()
+            rule
+        }
+    }
+
+    fn rule(&self, acl: Acl) -> String {
+        let name = self.settings.principal();
+        let caller = name.map_or("mesolet's principal".to_owned(), |name| format!("the principal {name}"));
+        match acl {
+            Acl::RegisterFrameworks | Acl::ViewRoles | Acl::ReserveResources | Acl::CreateVolumes => {
+                acl.advice_for(&format!("{caller} and the role {}", self.role))
+            }
+            _ => acl.advice_for(&caller),
         }
     }
 
@@ -206,16 +217,17 @@ impl<'a> MasterAcls<'a> {
         }
         if runs == Some(false) {
             let message = "its own ACLs refuse run_tasks, so no executor can start as root";
-            report.fail(CHECK, message, Acl::RunTasks.advice());
+            report.fail(CHECK, message, self.rule(Acl::RunTasks));
         }
         if reads == Some(false) {
             let message = "its own ACLs refuse access_sandboxes, so `mesolet run` and --probe cannot read output there";
+            let fix = agent_fix(Acl::AccessSandboxes, has("authenticate_http_readwrite"));
             // The scheduler's other way to verify a node's key needs authenticated executors.
             if options.node.cluster && flags.is_some() && !has("authenticate_http_executors") {
                 let message = format!("{message}, and its Node gets no certificate");
-                report.fail(CHECK, message, agent_fix(Acl::AccessSandboxes));
+                report.fail(CHECK, message, fix);
             } else {
-                report.warn(CHECK, message, agent_fix(Acl::AccessSandboxes));
+                report.warn(CHECK, message, fix);
             }
         }
         match (runs, reads) {
@@ -233,11 +245,10 @@ impl<'a> MasterAcls<'a> {
 pub(super) fn agent_refuses_flags(report: &mut Findings) {
     let message =
         "its own ACLs refuse view_flags, so neither this check nor the scheduler can tell if its settings work";
-    report.warn(CHECK, message, agent_fix(Acl::ViewFlags));
+    report.warn(CHECK, message, agent_fix(Acl::ViewFlags, false));
 }
 
-fn agent_fix(acl: Acl) -> String {
-    format!(
-        "give --agent-principal {acl} in the agent's --acls, as deploy/mesos-acls.json does; that needs {TURN_ON_REALM}"
-    )
+fn agent_fix(acl: Acl, is_known_to_authenticate: bool) -> String {
+    let rule = format!("allow {acl} for the --agent-principal in the agent's --acls, as deploy/mesos-acls.json does");
+    if is_known_to_authenticate { rule } else { format!("{rule}; that needs {TURN_ON_REALM}") }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use mesolet_contract::agent_flags::{self, CapabilityLimit, MAX_CGROUP_V2_CPUS, has_isolator, is_on};
+use mesolet_proto::client::Auth;
 use mesolet_proto::duration;
 use mesolet_proto::resources::{CPUS, PORTS, Ranges, Scalar};
 
@@ -49,6 +50,7 @@ pub(super) fn check(
     agent: &ObservedAgent,
     node_ports: Option<NodePorts>,
     master_may_filter: bool,
+    credentials: Option<&Auth>,
 ) {
     if !agent.active {
         let fix = "start the agent, or end its maintenance with REACTIVATE_AGENT";
@@ -66,6 +68,11 @@ pub(super) fn check(
             timeouts(report, flags);
         }
         Err(error) if error.refused_acl().is_some() => acls::agent_refuses_flags(report),
+        Err(error) if credentials.is_some() && error.status() == Some(401) => {
+            let fix =
+                "compare --agent-principal and its secret with the agent's --http_credentials, or renew the token";
+            report.warn("agent", "it refuses the credentials that were given for agents", fix);
+        }
         Err(error) if let Some(status) = error.status() => {
             report.unknown("agent", format!("it does not show its flags (HTTP {status})"), GIVE_CREDENTIALS);
         }
@@ -135,7 +142,9 @@ fn connection(report: &mut Findings, flags: &Flags, refuses_plain_executors: boo
     if is_on(flags, "authenticate_http_readwrite") && !takes_token {
         let message = "it asks for credentials on /api/v1 and gives executors none, so only the scheduler notices a \
                        drain, up to a minute later";
-        report.warn("agent", message, "start it with --authenticate_http_executors and --jwt_secret_key");
+        let fix = "drain it, then start it with --authenticate_http_executors and --jwt_secret_key, which end an \
+                   executor that has no token";
+        report.warn("agent", message, fix);
     }
 }
 

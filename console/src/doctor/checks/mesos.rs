@@ -38,10 +38,13 @@ pub(super) fn master(
                 }
             }
         }
-        (_, Err(cause)) => report.fail("credentials", cause, "make the file readable, or correct its name"),
+        (_, Err(cause)) => {
+            report.fail("credentials", cause, "correct the name, the permissions or the contents of that file")
+        }
         (Some(Err(cause)), _) if cause.status() == Some(401) => report.fail("credentials", cause, GIVE_CREDENTIALS),
         (Some(Err(cause @ CollectError::Mesos(client::Error::Plaintext { .. }))), _) => {
-            report.fail("credentials", cause, "turn on TLS at the master, with LIBPROCESS_SSL_ENABLED=1");
+            let fix = "write https:// in --master, and if the master has no TLS, give it LIBPROCESS_SSL_ENABLED=1";
+            report.fail("credentials", cause, fix);
         }
         (Some(Err(cause)), _) if cause.status() == Some(403) => report.fail("credentials", cause, BE_TRUSTED),
         (Some(Err(cause)), _) => report.fail("master", cause, CHECK_MASTER),
@@ -151,7 +154,8 @@ fn offers(report: &mut Findings, options: &ClusterCheck, master: &ObservedMaster
         let fix = "compare it with their --attributes";
         report.fail("agent", format!("--agent-selector admits none of the {excluded} agents"), fix);
     } else if !acls.refuses_every_agent() {
-        let and_acl = if acls.may_filter() { " and a principal that has register_agents" } else { "" };
+        let principal = " and a principal that has register_agents, and for any static reservation reserve_resources";
+        let and_acl = if acls.may_filter() { principal } else { "" };
         let fix = format!("start one, with this master as its --master{and_acl}");
         report.fail("agent", "the master shows no agent", fix);
     }

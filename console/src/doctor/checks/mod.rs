@@ -25,7 +25,7 @@ pub(super) fn node(options: &NodeCheck, observed: &ObservedMachine) -> Report {
     machine::check(&mut report, options, observed);
     let node_ports = options.cluster.then(|| NodePorts::of(observed.node_ports, None));
     match &observed.agent {
-        Some(Ok(own)) => agent::check(&mut report, own, node_ports, false),
+        Some(Ok(own)) => agent::check(&mut report, own, node_ports, false, None),
         Some(Err(error)) if error.status().is_some() => report.unknown("agent", error, agent::GIVE_CREDENTIALS),
         Some(Err(error)) => {
             let fix =
@@ -52,10 +52,11 @@ pub(super) fn cluster(options: &ClusterCheck, observed: &ObservedCluster) -> Rep
     let api_server = observed.kubernetes.iter().flatten().next();
     let api_server_flags = api_server.and_then(|it| it.api_server_flags.as_ref());
     let node_ports = options.node.cluster.then(|| NodePorts::of(options.mesos.node_ports, api_server_flags));
+    let credentials = options.mesos.client.as_ref().ok().and_then(|client| client.agent_auth.as_ref());
     if let Some(acls) = &acls {
         for listed in agents {
             report.for_agent(&listed.name, |report| {
-                agent::check(report, listed, node_ports, acls.may_filter());
+                agent::check(report, listed, node_ports, acls.may_filter(), credentials);
                 if listed.active {
                     acls.check_agent(report, options, listed);
                 }

@@ -126,7 +126,7 @@ fn last_launches(state: GetState, framework: &str) -> BTreeMap<AgentId, LaunchRe
     ) {
         (TaskState::TaskStarting | TaskState::TaskRunning, _) => Some(LaunchResult::Started),
         (_, Some(Reason::ContainerLaunchFailed | Reason::ExecutorRegistrationTimeout)) => {
-            Some(LaunchResult::Failed { message: status.message().to_owned() })
+            Some(LaunchResult::Failed { message: status.message_without_quoted_task().to_owned() })
         }
         (TaskState::TaskFailed, Some(Reason::ExecutorTerminated)) if task.statuses.len() == 1 => {
             Some(LaunchResult::Exited)

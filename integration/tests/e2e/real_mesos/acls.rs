@@ -97,7 +97,7 @@ fn live_without(acl: &str, is_named: bool, failing: &[Step]) {
 }
 
 fn advice(acl: &str) -> String {
-    format!("give the principal {acl} in --acls")
+    format!("allow {acl} for mesolet's principal in --acls")
 }
 
 struct Life<'a> {

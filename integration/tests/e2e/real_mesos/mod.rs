@@ -209,7 +209,7 @@ fn a_master_that_refuses_mesolet_is_explained() {
     machine.check("a wrong secret is explained", || {
         let wrong = machine.write("wrong", "wrong");
         let stderr = machine.output(run(real.url()).arg("--secret-file").arg(wrong)).expect_code(125).stderr;
-        assert!(stderr.contains("check the principal and secret"), "{stderr}");
+        assert!(stderr.contains("give a principal and secret"), "{stderr}");
     });
 
     machine.check("Mesos's default ciphers are explained", || {

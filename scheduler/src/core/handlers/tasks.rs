@@ -62,7 +62,10 @@ impl Core {
         Some(task)
     }
 
-    pub(in crate::core) fn handle_status(&mut self, now: Instant, status: TaskStatus) {
+    pub(in crate::core) fn handle_status(&mut self, now: Instant, mut status: TaskStatus) {
+        if status.reason == Some(Reason::TaskUnauthorized.into()) {
+            status.message = Some(status.message_without_quoted_task().to_owned());
+        }
         if status.task_id.as_str() == PROBE_TASK {
             return self.handle_probe_answer(now, &status);
         }

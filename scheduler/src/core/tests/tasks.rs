@@ -19,6 +19,24 @@ fn a_launch_that_races_the_executors_exit_goes_to_a_new_executor() {
 }
 
 #[test]
+fn a_task_that_an_agent_refuses_is_not_quoted() {
+    let mut fixture = Fixture::new();
+    fixture.add("web", "1");
+    fixture.offer(&[("a", 2.1)]);
+    fixture.handle_event(events::update(TaskStatus {
+        task_id: fixture.launched[0].task_id.clone(),
+        agent_id: Some("a".into()),
+        state: TaskState::TaskError.into(),
+        source: Some(Source::Agent.into()),
+        reason: Some(mesolet_proto::v1::task_status::Reason::TaskUnauthorized.into()),
+        message: Some(r#"Framework f is not authorized to launch task name: "web" data: "a-password""#.into()),
+        ..<_>::default()
+    }));
+    let notices = format!("{:?}", fixture.notices);
+    assert!(notices.contains("to launch task; allow run_tasks") && !notices.contains("a-password"), "{notices}");
+}
+
+#[test]
 fn reconciliation_is_explicit_with_backoff_until_answered_and_then_implicit() {
     let mut fixture = Fixture::new();
     fixture.run_pods(&[("a", "web", 0)]);

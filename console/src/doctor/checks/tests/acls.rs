@@ -63,6 +63,21 @@ fn each_acl_that_is_taken_out_of_the_shipped_file_is_named_and_no_other() {
 }
 
 #[test]
+fn a_fix_names_the_role_and_no_flag_that_is_already_on() {
+    let mut fixture = under(&shipped());
+    fixture.options.role = "prod".into();
+    assert_finds(&fixture, Failure, "allow register_frameworks for the principal mesolet and the role prod");
+    assert!(!format!("{:?}", faults(without("access_sandboxes").report())).contains("--authenticate"));
+}
+
+#[test]
+fn credentials_that_an_agent_refuses_are_a_warning() {
+    let mut fixture = under(&shipped());
+    fixture.agent().flags = Err(client::Error::AgentCredentials { peer: "a".into() }.into());
+    assert_finds(&fixture, Warning, "it refuses the credentials");
+}
+
+#[test]
 fn the_default_role_needs_no_acl_for_volumes() {
     let mut fixture = without("create_volumes");
     fixture.options.role = "*".into();
