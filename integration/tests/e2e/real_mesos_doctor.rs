@@ -155,7 +155,7 @@ fn an_agent_takes_a_token_that_its_key_has_signed() {
         Findings::from(machine, doctor.env_remove("MESOLET_AGENT_PRINCIPAL").env_remove("MESOLET_AGENT_SECRET_FILE"))
     };
     with_key(SECRET).has("warning", "agent-timeouts", "is 2secs");
-    with_key("another").has("unknown", "agent", "HTTP 401");
+    with_key("another").has("warning", "agent", "it refuses the credentials");
 }
 
 /// Starts a master or agent with TLS, and with a certificate that has nothing but the common name `localhost`.
