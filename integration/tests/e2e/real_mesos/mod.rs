@@ -37,7 +37,9 @@ impl<'m> Masters<'m> {
     }
 
     fn add(&self, address: String) {
-        let process = start(self.machine, "master", &address, &["--quorum=2"]);
+        // A new leader's request to the other replica can be lost as their link is renewed, and is not repeated. The
+        // default timeout, a minute, would leave time for only one more election.
+        let process = start(self.machine, "master", &address, &["--quorum=2", "--registry-fetch-timeout=5secs"]);
         self.all.borrow_mut().push((address, process));
     }
 
