@@ -199,7 +199,7 @@ on_both_runtimes!(
 #[ignore = "make test-real-mesos"]
 fn a_master_that_refuses_mesolet_is_explained() {
     let machine = &Machine::without_runtime();
-    let real = machine.real_mesos();
+    let real = machine.real_mesos_with(Profile::Secure);
     let manifest = machine.write("pod.json", pod("p", json!({"containers": [{}]})).to_string());
     let run = |master: &str| {
         let mut command = machine.mesolet(&["run", "--executor-path=/unused", "--master", master]);
