@@ -55,7 +55,10 @@ fn doctor_names_each_acl_that_is_taken_out_of_the_shipped_file() {
                 wait_for("the agent to rejoin", || mesos.query("GET_AGENTS")["agents"][0]["active"] == true);
             }
             wait_for("a leader", || mesos.query("GET_HEALTH")["healthy"] == true);
-            assert_eq!(with(&[]).blames(&names), [name]);
+            let mut expected = vec![name.as_str()];
+            // The master does not show why it refused an agent, and one with static reservations needs both.
+            expected.extend((name == "register_agents").then_some("reserve_resources"));
+            assert_eq!(with(&[]).blames(&names), expected);
         });
     }
 }
