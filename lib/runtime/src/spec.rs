@@ -189,6 +189,9 @@ pub struct RegistryAuth {
     pub registry_token: String,
 }
 
+/// Lifts the quota in an update, where zero would leave it as it is.
+pub(crate) const NO_CPU_QUOTA: i64 = -1;
+
 /// Both runtimes take amounts as signed numbers.
 pub(crate) fn to_i64(amount: u64) -> i64 {
     amount.try_into().unwrap_or(i64::MAX)

@@ -11,7 +11,8 @@ use mesolet_pod::Bytes;
 
 use crate::{
     ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listing, PullProgress,
-    RegistryAuth, Result, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel, User,
+    RegistryAuth, Resources, Result, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams,
+    Tunnel, User,
 };
 
 /// A container runtime.
@@ -46,6 +47,9 @@ pub trait ContainerService: Send + Sync {
     /// If the runtime refuses, the container is left exited, with `StartError`. The start continues even if its caller
     /// dies or drops the future. A container that an earlier call has started is refused, and does not run again.
     async fn start_container(&self, id: &ContainerId) -> Result<()>;
+    /// Changes the CPU shares, CPU quota and memory limit of a running container. A memory limit can be added, raised
+    /// or lowered, but not removed; swap stays off. The other fields of `resources` keep their values from the start.
+    async fn update_container(&self, id: &ContainerId, resources: &Resources) -> Result<()>;
     /// Sends the stop signal, then SIGKILL after `grace`, and returns once the container has exited. A second call
     /// with a shorter `grace` takes effect.
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()>;

@@ -10,10 +10,10 @@ use sha2::{Digest, Sha256};
 
 use super::api::v1;
 use crate::error::shim_timed_out;
-use crate::spec::to_i64;
+use crate::spec::{NO_CPU_QUOTA, to_i64};
 use crate::{
     ContainerId, ContainerSpec, ContainerState, ContainerStatus, Exit, Image, Labels, Mount, PidNamespace, PortMapping,
-    Profile, Propagation, Protocol, SandboxId, SandboxSpec, SandboxStatus, User, oom,
+    Profile, Propagation, Protocol, Resources, SandboxId, SandboxSpec, SandboxStatus, User, oom,
 };
 
 /// A runtime reports whichever name the image has now, so the pod's is kept in annotations.
@@ -86,14 +86,10 @@ pub(super) fn container_config(
         stdin_once: spec.stdin_once,
         tty: spec.tty,
         linux: Some(v1::LinuxContainerConfig {
-            resources: Some(add_swap_and_oom_settings(v1::LinuxContainerResources {
-                cpu_period: resources.cpu_quota.map_or(0, |quota| to_i64(quota.period_micros)),
-                cpu_quota: resources.cpu_quota.map_or(0, |quota| to_i64(quota.quota_micros)),
-                cpu_shares: to_i64(resources.cpu_shares),
-                memory_limit_in_bytes: resources.memory_limit.map_or(0, |limit| to_i64(limit.0)),
+            resources: Some(v1::LinuxContainerResources {
                 oom_score_adj: resources.oom_score_adj.max(lowest_oom_score).into(),
-                ..Default::default()
-            })),
+                ..cpu_and_memory(resources)
+            }),
             security_context: Some(v1::LinuxContainerSecurityContext {
                 capabilities: Some(v1::Capability {
                     add_capabilities: security.add_capabilities.clone(),
@@ -114,6 +110,21 @@ pub(super) fn container_config(
             }),
         }),
     }
+}
+
+pub(super) fn updated_resources(resources: &Resources) -> v1::LinuxContainerResources {
+    let cpu_quota = resources.cpu_quota.map_or(NO_CPU_QUOTA, |quota| to_i64(quota.quota_micros));
+    v1::LinuxContainerResources { cpu_quota, ..cpu_and_memory(resources) }
+}
+
+fn cpu_and_memory(resources: &Resources) -> v1::LinuxContainerResources {
+    add_swap_and_oom_settings(v1::LinuxContainerResources {
+        cpu_period: resources.cpu_quota.map_or(0, |quota| to_i64(quota.period_micros)),
+        cpu_quota: resources.cpu_quota.map_or(0, |quota| to_i64(quota.quota_micros)),
+        cpu_shares: to_i64(resources.cpu_shares),
+        memory_limit_in_bytes: resources.memory_limit.map_or(0, |limit| to_i64(limit.0)),
+        ..Default::default()
+    })
 }
 
 /// As upstream, a container gets no swap, and on cgroup v2 an out-of-memory kill takes all of its processes. A start

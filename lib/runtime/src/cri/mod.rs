@@ -37,7 +37,7 @@ use crate::subscription::{Events, reconnecting};
 use crate::traits::resolve_user;
 use crate::{
     CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, ExecOutput, Labels, Listed,
-    Listing, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, daemon,
+    Listing, Resources, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, daemon,
 };
 
 /// How often to check on something that the runtime does asynchronously.
@@ -186,6 +186,12 @@ impl ContainerService for Cri {
 
     async fn start_container(&self, id: &ContainerId) -> Result<()> {
         retry_while_busy("start a container", || self.starter.start(id)).await
+    }
+
+    async fn update_container(&self, id: &ContainerId, resources: &Resources) -> Result<()> {
+        let linux = Some(convert::updated_resources(resources));
+        let request = v1::UpdateContainerResourcesRequest { container_id: id.0.clone(), linux };
+        call("resize a container", self.connection.runtime().update_container_resources(request)).await.map(drop)
     }
 
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {

@@ -22,7 +22,7 @@ use crate::starter::StartContainer;
 use crate::subscription::{Events, reconnecting};
 use crate::{
     ContainerId, ContainerService, ContainerSpec, ContainerState, ContainerStatus, Error, ExecOutput, Labels, Listed,
-    Listing, Result, SandboxId, SandboxSpec, SandboxStatus,
+    Listing, Resources, Result, SandboxId, SandboxSpec, SandboxStatus,
 };
 
 const REMOVAL_POLL: Duration = Duration::from_millis(20);
@@ -78,6 +78,10 @@ impl ContainerService for Docker {
             }
         }
         outcome
+    }
+
+    async fn update_container(&self, id: &ContainerId, resources: &Resources) -> Result<()> {
+        client::call("resize a container", self.api.update_container(&id.0, create::update_body(resources))).await
     }
 
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {

@@ -6,17 +6,18 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use bollard::models::{
-    ContainerCreateBody as Body, DeviceMapping, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum,
-    HostConfigLogConfig, MountBindOptions, MountBindOptionsPropagationEnum, MountType, PortBinding, PortMap,
+    ContainerCreateBody as Body, ContainerUpdateBody, DeviceMapping, HealthConfig, HostConfig,
+    HostConfigCgroupnsModeEnum, HostConfigLogConfig, MountBindOptions, MountBindOptionsPropagationEnum, MountType,
+    PortBinding, PortMap,
 };
 use mesolet_network::host_ports::CLAIM_KEY;
 
 use super::{Docker, labels};
-use crate::spec::to_i64;
+use crate::spec::{NO_CPU_QUOTA, to_i64};
 use crate::traits::resolve_user;
 use crate::{
-    CgroupDriver, ContainerSpec, Dns, Error, Mount, PidNamespace, Profile, Propagation, Result, SandboxId, SandboxSpec,
-    Security, User,
+    CgroupDriver, ContainerSpec, Dns, Error, Mount, PidNamespace, Profile, Propagation, Resources, Result, SandboxId,
+    SandboxSpec, Security, User,
 };
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
@@ -87,7 +88,7 @@ impl Docker {
             (labels::LOG, &log.to_string_lossy()),
         ];
         let shared = format!("container:{id}");
-        let memory = resources.memory_limit.map(|limit| to_i64(limit.0.max(MIN_MEMORY_LIMIT)));
+        let memory = memory_limit(resources);
         let non_empty = |words: &Vec<String>| (!words.is_empty()).then(|| words.clone());
         Ok(Body {
             image: Some(spec.image_id.clone()),
@@ -166,6 +167,22 @@ impl Docker {
             ..config
         })
     }
+}
+
+pub(super) fn update_body(resources: &Resources) -> ContainerUpdateBody {
+    let memory = memory_limit(resources);
+    ContainerUpdateBody {
+        cpu_shares: Some(to_i64(resources.cpu_shares)),
+        cpu_quota: Some(resources.cpu_quota.map_or(NO_CPU_QUOTA, |quota| to_i64(quota.quota_micros))),
+        cpu_period: resources.cpu_quota.map(|quota| to_i64(quota.period_micros)),
+        memory,
+        memory_swap: memory,
+        ..Default::default()
+    }
+}
+
+fn memory_limit(resources: &Resources) -> Option<i64> {
+    resources.memory_limit.map(|limit| to_i64(limit.0.max(MIN_MEMORY_LIMIT)))
 }
 
 fn no_healthcheck() -> Option<HealthConfig> {

@@ -36,6 +36,7 @@ pub enum Method {
     Sandbox,
     CreateContainer,
     StartContainer,
+    UpdateContainer,
     StopContainer,
     RemoveContainer,
     Container,

@@ -16,8 +16,8 @@ use super::{Call, FakeRuntime, Fault, Method, Process, update, wait_for};
 use crate::reference::normalize;
 use crate::{
     ContainerId, ContainerService, ContainerSpec, ContainerStatus, EXEC_OUTPUT_LIMIT, Error, Event, ExecOutput, Image,
-    ImageService, Labels, Listing, OnProgress, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId,
-    SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel,
+    ImageService, Labels, Listing, OnProgress, PullProgress, RegistryAuth, Resources, Result, Runtime, RuntimeInfo,
+    SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel,
 };
 
 impl FakeRuntime {
@@ -126,6 +126,11 @@ impl ContainerService for FakeRuntime {
             update(&self.store, |store| store.fail_start(id, message));
         }
         result
+    }
+
+    async fn update_container(&self, id: &ContainerId, resources: &Resources) -> Result<()> {
+        let resize = |store: &mut Store| store.update_container(id, resources);
+        self.call_store(Method::UpdateContainer, &self.container_name(id), resize).await
     }
 
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {

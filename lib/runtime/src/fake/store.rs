@@ -10,7 +10,7 @@ use tokio::sync::broadcast;
 
 use crate::{
     ContainerId, ContainerSpec, ContainerState, ContainerStatus, Error, Event, Exit, Image, Labels, Listed, Listing,
-    PidNamespace, Result, SandboxId, SandboxSpec, SandboxStatus, reference,
+    PidNamespace, Resources, Result, SandboxId, SandboxSpec, SandboxStatus, reference,
 };
 
 pub(super) const KILLED: i32 = 128 + 9;
@@ -111,6 +111,18 @@ impl Store {
     pub(super) fn ready_sandbox(&self, id: &SandboxId) -> Result<&FakeSandbox> {
         let sandbox = self.sandboxes.get(id).filter(|sandbox| sandbox.status.ready);
         sandbox.ok_or_else(|| Error::Failed(format!("the sandbox {id} is not running")))
+    }
+
+    /// The result shows in the container's `spec`.
+    pub(super) fn update_container(&mut self, id: &ContainerId, new: &Resources) -> Result<()> {
+        self.running_container(id)?;
+        if let Some(container) = self.containers.get_mut(id) {
+            let resources = &mut container.spec.resources;
+            resources.cpu_shares = new.cpu_shares;
+            resources.cpu_quota = new.cpu_quota;
+            resources.memory_limit = new.memory_limit.or(resources.memory_limit);
+        }
+        Ok(())
     }
 
     /// Ends only the sandbox's own process.
