@@ -20,7 +20,7 @@ pub struct DefaultRequests {
 
 impl Default for DefaultRequests {
     fn default() -> Self {
-        Self { cpu: Millicpus(100), memory: Mebibytes(64).into() }
+        Self { cpu: Millicpus(10), memory: Mebibytes(64).into() }
     }
 }
 
