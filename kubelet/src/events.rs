@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, Volume};
 use mesolet_pod::{NamespacedName, PodExt, PodUid};
 use mesolet_runtime::PullProgress;
 use tokio::sync::broadcast;
 
-use crate::metrics::{Metrics, POD_UID};
+use crate::metrics::families::{PROBE_DURATION, PROBES};
+use crate::metrics::{Metrics, MountTimer};
 use crate::sync::lock;
 
 const MAX_RECENT_EVENTS: usize = 1024;
@@ -49,7 +50,7 @@ pub enum Severity {
 
 /// Logs the events of all pods, keeps the recent ones, and broadcasts them.
 pub(crate) struct EventLog {
-    metrics: Arc<Metrics>,
+    pub(crate) metrics: Arc<Metrics>,
     /// See [`crate::NodePolicy::redact_log`].
     redact: bool,
     pub(crate) notices: broadcast::Sender<KubeletNotice>,
@@ -109,10 +110,15 @@ impl EventRecorder {
     /// Counts one probe in the metrics.
     pub(crate) fn count_probe(&self, container: &str, kind: &str, result: &str, took: Duration) {
         let (metrics, NamespacedName { namespace, name }) = (&self.log.metrics, &self.pod);
-        let probe = [("container", container), ("namespace", namespace), ("pod", name)];
-        let probe = [&probe[..], &[(POD_UID, self.uid.as_str()), ("probe_type", kind)]].concat();
-        metrics.observe("prober_probe_duration_seconds", &probe, took);
-        metrics.increment("prober_probe_total", &[&probe[..], &[("result", result)]].concat());
+        let probe = [("container", container), ("namespace", namespace), ("pod", name), ("probe_type", kind)];
+        if result != "failed" {
+            metrics.observe(&PROBE_DURATION, &probe, took);
+        }
+        metrics.increment(&PROBES, &[&probe[..], &[("pod_uid", self.uid.as_str()), ("result", result)]].concat());
+    }
+
+    pub(crate) fn time_mount<'a>(&'a self, volume: &'a Volume) -> MountTimer<'a> {
+        self.log.metrics.time_mount(&self.uid, volume)
     }
 
     pub(crate) fn pull_progress(&self, image: &str, progress: PullProgress) {

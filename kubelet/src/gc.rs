@@ -16,6 +16,8 @@ use tokio::sync::watch;
 
 use crate::images::{Images, UnusedImage};
 use crate::labels::{self, ContainerLabels};
+use crate::metrics::Metrics;
+use crate::metrics::families::IMAGES_COLLECTED;
 use crate::pod_error::Reason;
 use crate::report::ReportStore;
 use crate::stats::{self, Availability};
@@ -35,6 +37,7 @@ pub(crate) struct GarbageCollector {
     pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(crate) reports: Arc<ReportStore>,
     pub(crate) images: Arc<Images>,
+    pub(crate) metrics: Arc<Metrics>,
 }
 
 /// One run of a container of a known pod.
@@ -119,6 +122,7 @@ impl GarbageCollector {
             match self.images.remove(&unused).await {
                 Ok(()) => {
                     tracing::info!("removed the unused image {name}");
+                    self.metrics.increment(&IMAGES_COLLECTED, &[("reason", if to_free > 0 { "space" } else { "age" })]);
                     to_free = to_free.saturating_sub(unused.image.size.0);
                 }
                 Err(mesolet_runtime::Error::Failed(cause)) => tracing::debug!("keeping the image {name}: {cause}"),

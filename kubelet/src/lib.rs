@@ -32,7 +32,7 @@
 //! | `pod_context`, `objects`, `downward` | What those read: the pod, its ConfigMaps and Secrets, and the downward API. |
 //! | `cgroups` | The pods' cgroups: their names, limits and usage. |
 //! | `report`, `events`, `metrics` | The outputs: statuses, events and Prometheus metrics. |
-//! | `cluster`, `server` | Talking to an API server; the kubelet's HTTPS API. |
+//! | `cluster`, `server`, `certificates` | Talking to an API server; the kubelet's HTTPS API; what the caller reports of the certificates for both. |
 //! | `eviction`, `gc`, `stats`, `machine` | Node pressure, garbage collection, disk and PID usage, and the node's CPUs and memory. |
 //! | `cleanup`, `trash` | Finding and removing what pods have left on the node; deleting their files. |
 //! | `node`, `labels`, `pod_dirs` | The node's identity, and how it recognizes its own containers and directories. |
@@ -42,6 +42,7 @@
 mod admission;
 mod api_pod;
 mod builder;
+mod certificates;
 mod cgroups;
 mod cleanup;
 mod cluster;
@@ -79,6 +80,7 @@ mod volumes;
 mod worker;
 
 pub use builder::{NetworkParts, NodeBuilder, RunningNode, ServerParts};
+pub use certificates::CertificateStatus;
 pub use cleanup::sweep;
 pub use cluster::ClusterParts;
 pub use crashes::Crashes;

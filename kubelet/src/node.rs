@@ -13,6 +13,8 @@ use mesolet_pod::PodUid;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+/// The version of Kubernetes whose kubelet this one follows, and mesolet's own.
+pub(crate) const KUBELET_VERSION: &str = concat!("v1.34.0+mesolet.", env!("CARGO_PKG_VERSION"));
 const NODE_FILE: &str = "node.json";
 
 /// The identity and directories of the node that this kubelet serves.

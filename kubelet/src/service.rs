@@ -19,7 +19,7 @@ use crate::events::{EventLog, KubeletNotice, PodEvent};
 use crate::eviction::Evictor;
 use crate::gc::GarbageCollector;
 use crate::images::Images;
-use crate::metrics::{self, Metrics};
+use crate::metrics::{MeasuredRuntime, Metrics};
 use crate::pods::{Inputs, Mode, PodLoop};
 use crate::report::ReportStore;
 use crate::server::{self, ServerState};
@@ -61,9 +61,11 @@ impl Kubelet {
         let KubeletParts { node, runtime, settings, machine, sources, cluster, policy } = parts;
         configure_process(node.options.oom_score_adj);
         let crashes = Arc::new(Crashes::open(node.root_dir()));
+        let metrics = Arc::<Metrics>::default();
+        let runtime: Arc<dyn Runtime> = Arc::new(MeasuredRuntime { inner: runtime, metrics: metrics.clone() });
         cleanup::remove_other_incarnations(&node, runtime.as_ref()).await?;
-        let cgroups = Arc::new(CgroupTree::open(&node, runtime.info().cgroup_driver).await?);
-        let (node, reports, metrics) = (Arc::new(node), Arc::<ReportStore>::default(), Arc::<Metrics>::default());
+        let cgroups = Arc::new(CgroupTree::open(&node, runtime.info().cgroup_driver, metrics.clone()).await?);
+        let (node, reports) = (Arc::new(node), Arc::<ReportStore>::default());
         let images = Images::new(node.clone(), runtime.clone(), settings.clone(), reports.clone(), metrics.clone());
         let deps = Arc::new(Dependencies {
             node: node.clone(),
@@ -74,7 +76,7 @@ impl Kubelet {
             runtime: runtime.clone(),
             cgroups: cgroups.clone(),
             images: Arc::new(images),
-            cluster: cluster.map(|parts| Arc::new(Cluster::new(parts, &settings.current().api_client))),
+            cluster: cluster.clone().map(|parts| Arc::new(Cluster::new(parts, &settings.current().api_client))),
             reports: reports.clone(),
             events: Arc::new(EventLog::new(metrics.clone(), policy.redact_log)),
             router: Default::default(),
@@ -96,12 +98,25 @@ impl Kubelet {
                 settings: settings.clone(),
                 reports: reports.clone(),
                 images: deps.images.clone(),
+                metrics: metrics.clone(),
             },
             reports: reports.clone(),
             metrics: metrics.clone(),
             evictions: evict,
         });
-        let server = Arc::new(ServerState { node, runtime, settings, machine, reports, metrics, cgroups, disk });
+        let router = deps.router.clone();
+        let server = Arc::new(ServerState {
+            node,
+            runtime,
+            settings,
+            machine,
+            reports,
+            metrics,
+            cgroups,
+            disk,
+            router,
+            cluster,
+        });
         let (settings, machine, shared_evictor) = (deps.settings.clone(), deps.machine.clone(), evictor.clone());
         let check_pressure = Box::new(move |pod: &_| shared_evictor.admit(pod));
         let admitter = Admitter { node_name: deps.node.name.clone(), policy, settings, machine, check_pressure };
@@ -170,7 +185,6 @@ async fn run(pods: PodLoop, inputs: Inputs, server: Arc<ServerState>, evictor: A
     let background = async {
         tokio::join!(
             logs::rotate(&deps.node, deps.runtime.as_ref(), &deps.settings, &deps.reports).boxed(),
-            metrics::count_starts(&server.metrics, deps.reports.subscribe()),
             server::cadvisor::serve(server.clone()),
             sources_ready.cancelled().then(|()| async { tokio::join!(evictor.gc.run(), evictor.run()) }).boxed(),
         )

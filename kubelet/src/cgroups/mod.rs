@@ -1,9 +1,10 @@
 //! The pods' cgroups: `mesolet-KEY/[burstable/|besteffort/]podUID`, outside the kubelet's own cgroup. The *tree* is
 //! `mesolet-KEY`, the counterpart of upstream's `kubepods`. `KEY` is [`LocalNode::key`].
 //!
-//! - `name`: cgroup names; `limits`: their weights and limits; `usage`: their resource usage.
+//! - `name`: cgroup names; `limits`: their weights and limits; `usage`, `details`: their resource usage.
 //! - `files`: the cgroup file system, which both drivers use. `systemd`: the calls that the systemd driver adds.
 
+mod details;
 mod files;
 mod limits;
 mod name;
@@ -27,12 +28,14 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
+pub(crate) use self::details::{Details, DeviceIo, DeviceNumber, MAX_DEVICES, Pressure};
 use self::files::{Hierarchies, children, read_number};
 use self::limits::Limits;
 pub(crate) use self::limits::{memory_ceiling, of_container as container_resources};
 use self::name::CgroupName;
-use self::usage::Cgroup;
-pub(crate) use self::usage::Usage;
+pub(crate) use self::usage::{Cgroup, Usage};
+use crate::metrics::Metrics;
+use crate::metrics::families::CGROUP_DURATION;
 use crate::{LocalNode, MachineInfo};
 
 const CLASSES: [QosClass; 3] = [QosClass::Guaranteed, QosClass::Burstable, QosClass::BestEffort];
@@ -67,6 +70,7 @@ pub(crate) struct CgroupTree {
     name: CgroupName,
     /// The limits last set on the cgroup of each of `CLASSES`. The cgroup of the guaranteed pods is the tree itself.
     applied: Mutex<[Option<Limits>; 3]>,
+    metrics: Arc<Metrics>,
 }
 
 #[async_trait]
@@ -146,8 +150,8 @@ impl PodCgroups for CgroupTree {
 
 impl CgroupTree {
     /// Creates the tree if it does not exist.
-    pub(crate) async fn open(node: &LocalNode, driver: CgroupDriver) -> io::Result<Self> {
-        let tree = Self::locate(node, driver)?;
+    pub(crate) async fn open(node: &LocalNode, driver: CgroupDriver, metrics: Arc<Metrics>) -> io::Result<Self> {
+        let tree = Self { metrics, ..Self::locate(node, driver)? };
         tree.files.check()?;
         // A tree that is taken over keeps its memory limit until the first `set_shared_limits`.
         tree.create_if_missing(&tree.name, Limits::with_cpu_weight(Millicpus(1000))).await?;
@@ -156,7 +160,7 @@ impl CgroupTree {
 
     fn locate(node: &LocalNode, driver: CgroupDriver) -> io::Result<Self> {
         let name = CgroupName::tree(&node.options.cgroup_root, node.key(), driver)?;
-        Ok(Self { files: Arc::new(Hierarchies::find()), name, applied: Mutex::default() })
+        Ok(Self { files: Arc::new(Hierarchies::find()), name, applied: Mutex::default(), metrics: Arc::default() })
     }
 
     async fn set_oom_groups(&self, pods: Vec<PathBuf>) {
@@ -166,6 +170,20 @@ impl CgroupTree {
 
     pub(crate) fn all_pods(&self) -> Cgroup<'_> {
         Cgroup { files: &self.files, path: self.name.path() }
+    }
+
+    /// The first is [`Self::all_pods`].
+    pub(crate) fn qos_classes(&self) -> [Cgroup<'_>; 3] {
+        CLASSES.map(|class| Cgroup { files: &self.files, path: self.name.qos_class(class).path() })
+    }
+
+    /// The inverse of [`Cgroup::id`].
+    pub(crate) fn by_id(&self, id: &str) -> Cgroup<'_> {
+        Cgroup { files: &self.files, path: id.trim_start_matches('/').into() }
+    }
+
+    pub(crate) fn version(&self) -> u8 {
+        if self.files.v2 { 2 } else { 1 }
     }
 
     pub(crate) fn pod(&self, uid: &PodUid, pod: &Pod) -> Cgroup<'_> {
@@ -186,6 +204,8 @@ impl CgroupTree {
     }
 
     async fn set(&self, name: &CgroupName, limits: Limits) -> io::Result<()> {
+        let operation = if self.files.existing(&name.path()).next().is_some() { "update" } else { "create" };
+        let _timer = self.metrics.time(&CGROUP_DURATION, &[("operation_type", operation)]);
         let by_systemd = name.driver == CgroupDriver::Systemd;
         if !self.files.v2 {
             self.files.lift_swap_limit(&name.path())?;
@@ -215,6 +235,7 @@ impl CgroupTree {
         if self.files.existing(&name.path()).next().is_none() {
             return Ok(());
         }
+        let _timer = self.metrics.time(&CGROUP_DURATION, &[("operation_type", "destroy")]);
         let by_systemd = name.driver == CgroupDriver::Systemd;
         let stopped = if by_systemd { systemd::stop(&name.driver_name()).await } else { Ok(()) };
         self.retry_busy(name, Hierarchies::remove).await.and(stopped)

@@ -1,6 +1,7 @@
 //! A cgroup's resource usage, read from its files. Every call blocks.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use super::files::{Hierarchies, children};
 /// v1 counts user and system time in hundredths of a second, whatever the kernel's own tick.
 const V1_TICK: Duration = Duration::from_millis(10);
 /// v1 reports "no limit" as a number near the largest.
-const V1_UNLIMITED: u64 = 1 << 62;
+pub(super) const V1_UNLIMITED: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Usage {
@@ -21,6 +22,11 @@ pub(crate) struct Usage {
     pub(crate) working_set: Bytes,
     pub(crate) anonymous: Bytes,
     pub(crate) cache: Bytes,
+    pub(crate) active_file: Bytes,
+    pub(crate) inactive_file: Bytes,
+    pub(crate) mapped_file: Bytes,
+    pub(crate) kernel: Bytes,
+    pub(crate) swap: Bytes,
     pub(crate) memory_limit: Option<Bytes>,
     pub(crate) page_faults: u64,
     pub(crate) major_page_faults: u64,
@@ -57,9 +63,16 @@ impl Cgroup<'_> {
         fs::read_to_string(self.files.dir("memory", &self.path).join("cgroup.procs")).unwrap_or_default()
     }
 
+    /// Its own processes, without those outside our PID namespace, which are listed as 0.
+    pub(crate) fn process_ids(&self) -> impl Iterator<Item = i32> + use<> {
+        let file = File::open(self.files.dir("memory", &self.path).join("cgroup.procs"));
+        let lines = file.into_iter().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+        lines.filter_map(|line| line.parse().ok()).filter(|pid| *pid > 0)
+    }
+
     /// Any one process in a container of this pod.
-    pub(crate) fn any_process(&self) -> Option<u32> {
-        self.children().find_map(|child| child.members().lines().next()?.parse().ok().filter(|pid| *pid > 0))
+    pub(crate) fn any_process(&self) -> Option<i32> {
+        self.children().find_map(|child| child.process_ids().next())
     }
 
     fn children(&self) -> impl Iterator<Item = Self> {
@@ -74,6 +87,7 @@ impl Cgroup<'_> {
         let (quota, period);
         if self.files.v2 {
             usage.memory_limit = self.read_number("memory.max").map(Bytes);
+            usage.swap = Bytes(self.read_number("memory.swap.current").unwrap_or(0));
             usage.oom_kills = self.read_table("memory.events")("oom_kill");
             [usage.cpu, usage.cpu_user, usage.cpu_system, usage.throttled] =
                 ["usage_usec", "user_usec", "system_usec", "throttled_usec"].map(|key| Duration::from_micros(cpu(key)));
@@ -83,6 +97,7 @@ impl Cgroup<'_> {
         } else {
             usage.memory_limit =
                 self.read_number("memory.limit_in_bytes").filter(|limit| *limit < V1_UNLIMITED).map(Bytes);
+            usage.kernel = Bytes(self.read_number("memory.kmem.usage_in_bytes").unwrap_or(0));
             usage.oom_kills = self.read_table("memory.oom_control")("oom_kill");
             usage.cpu = Duration::from_nanos(self.read_number("cpuacct.usage").unwrap_or(0));
             let ticks = self.read_table("cpuacct.stat");
@@ -94,24 +109,36 @@ impl Cgroup<'_> {
         Some(usage)
     }
 
-    /// Cheaper than [`Self::usage`]: it reads only the amounts of memory and the page faults.
+    /// Cheaper than [`Self::usage`]: it reads only the total and `memory.stat`.
     pub(crate) fn memory(&self) -> Option<Usage> {
         let total = self.read_number(if self.files.v2 { "memory.current" } else { "memory.usage_in_bytes" })?;
-        let v1_keys = ["total_inactive_file", "total_rss", "total_cache", "total_pgfault", "total_pgmajfault"];
-        let keys = if self.files.v2 { ["inactive_file", "anon", "file", "pgfault", "pgmajfault"] } else { v1_keys };
-        let [inactive, anonymous, cache, page_faults, major_page_faults] = keys.map(self.read_table("memory.stat"));
-        let [memory, working_set, anonymous, cache] =
-            [total, total.saturating_sub(inactive), anonymous, cache].map(Bytes);
-        Some(Usage { memory, working_set, anonymous, cache, page_faults, major_page_faults, ..Usage::default() })
+        let table = self.read_table("memory.stat");
+        let stat = |v1_key, v2_key| table(if self.files.v2 { v2_key } else { v1_key });
+        let inactive_file = stat("total_inactive_file", "inactive_file");
+        Some(Usage {
+            memory: Bytes(total),
+            working_set: Bytes(total.saturating_sub(inactive_file)),
+            anonymous: Bytes(stat("total_rss", "anon")),
+            cache: Bytes(stat("total_cache", "file")),
+            active_file: Bytes(stat("total_active_file", "active_file")),
+            inactive_file: Bytes(inactive_file),
+            mapped_file: Bytes(stat("total_mapped_file", "file_mapped")),
+            // Only v2 has the first here, and only v1 the second. `usage` reads the other from a file of its own.
+            kernel: Bytes(table("kernel")),
+            swap: Bytes(table("total_swap")),
+            page_faults: stat("total_pgfault", "pgfault"),
+            major_page_faults: stat("total_pgmajfault", "pgmajfault"),
+            ..Usage::default()
+        })
     }
 
     /// A file's name begins with its controller's.
-    fn read(&self, file: &str) -> String {
+    pub(super) fn read(&self, file: &str) -> String {
         let controller = file.split('.').next().unwrap_or_default();
         fs::read_to_string(self.files.dir(controller, &self.path).join(file)).unwrap_or_default()
     }
 
-    fn read_number(&self, file: &str) -> Option<u64> {
+    pub(super) fn read_number(&self, file: &str) -> Option<u64> {
         self.read(file).trim().parse().ok()
     }
 

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use futures::stream::{self, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_config::{Choice, KubeletConfig, Signal};
+use mesolet_config::{KubeletConfig, Signal};
 use mesolet_pod::requests;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
@@ -24,6 +24,7 @@ use crate::cgroups::{self, CgroupTree, Usage};
 use crate::gc::{GarbageCollector, Trigger};
 use crate::machine::HostMemory;
 use crate::metrics::Metrics;
+use crate::metrics::families::EVICTIONS;
 use crate::pod_error::PodError;
 use crate::report::ReportStore;
 use crate::stats::{self, Availability, DiskQuery, DiskStats, PodUsage};
@@ -122,7 +123,7 @@ impl Evictor {
             let pods = stream::iter(self.running()).map(|report| self.read_pod(report, shortage.signal));
             let pods: Vec<_> = pods.buffered(CONCURRENT_MEASUREMENTS).collect().await;
             if let Some(eviction) = victims::for_shortage(shortage, &pods, &self.settings.current().eviction) {
-                self.metrics.increment("kubelet_evictions", &[("eviction_signal", shortage.signal.name())]);
+                self.metrics.increment(&EVICTIONS, &[("eviction_signal", eviction.signal)]);
                 self.evict_and_wait(eviction).await;
                 return true;
             }
@@ -158,6 +159,7 @@ impl Evictor {
             let mut checks = stream::iter(checks).buffer_unordered(CONCURRENT_MEASUREMENTS);
             while let Some(check) = checks.next().await {
                 let Some(eviction) = check else { continue };
+                self.metrics.increment(&EVICTIONS, &[("eviction_signal", eviction.signal)]);
                 _ = self.evictions.send(eviction).await;
             }
         }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mesolet_config::{EvictionConfig, Signal};
+use mesolet_config::{Choice, EvictionConfig, Signal};
 use mesolet_daemon::tree::MAX_DEPTH;
 use mesolet_pod::requests::{self, EPHEMERAL_STORAGE};
 use mesolet_pod::{Bytes, PodExt, PodUid, Quantity};
@@ -23,6 +23,8 @@ pub(crate) struct Eviction {
     pub(crate) grace: Duration,
     /// The cause is node pressure and not the pod's own limit, so the pod gets the `DisruptionTarget` condition.
     pub(crate) disruption: bool,
+    /// Upstream's name for the threshold or limit that was passed.
+    pub(crate) signal: &'static str,
 }
 
 /// A running pod, and its use of the resource that is short.
@@ -61,7 +63,7 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
         Ok(max) => victim.pod.grace_period().min(Duration::from_secs(max)).max(MIN_GRACE),
         Err(_) => victim.pod.grace_period(),
     };
-    Some(Eviction { uid: victim.uid.clone(), message, grace, disruption: true })
+    Some(Eviction { uid: victim.uid.clone(), message, grace, disruption: true, signal: shortage.signal.name() })
 }
 
 /// Evicts the pod if it uses more disk than one of its own limits allows.
@@ -84,8 +86,15 @@ pub(super) fn for_own_limit(report: &PodReport, usage: &PodUsage) -> Option<Evic
     let unmeasured = disk_volumes(pod)
         .find(|(name, limit)| usage.too_deep.contains(*name) && (pod_limit.is_some() || limit.is_some()))
         .map(|(name, _)| format!("EmptyDir volume {name:?} is over {MAX_DEPTH} directories deep, so its usage cannot be held to a limit. "));
-    let message = volume.or(whole).or(container).or(unmeasured).filter(|_| !is_critical(pod))?;
-    Some(Eviction { uid: report.uid.clone(), message, grace: MIN_GRACE, disruption: false })
+    let causes = [
+        ("emptydirfs.limit", volume),
+        ("ephemeralpodfs.limit", whole),
+        ("ephemeralcontainerfs.limit", container),
+        ("emptydirfs.limit", unmeasured),
+    ];
+    let cause = causes.into_iter().find_map(|(signal, message)| Some((signal, message?)));
+    let (signal, message) = cause.filter(|_| !is_critical(pod))?;
+    Some(Eviction { uid: report.uid.clone(), message, grace: MIN_GRACE, disruption: false, signal })
 }
 
 #[cfg(test)]

@@ -239,7 +239,7 @@ impl Images {
             }
             let was_present = before.iter().any(|old| old.id == image.id);
             lock(&self.owned).record_pull(&image.id, full_name, was_present, Timestamp::now());
-            self.metrics.observe("kubelet_image_pull_duration_seconds", &[], started.elapsed());
+            self.metrics.observe_pull(image.size, started.elapsed());
         }
         intent.outcome_is_known = !matches!(result, Err(Error::Unavailable(_)));
         drop(intent);

@@ -26,6 +26,7 @@ use self::table::{Action, PodTable};
 use crate::admission::Admitter;
 use crate::cleanup::{self, FoundPods};
 use crate::eviction::Eviction;
+use crate::metrics::families::ORPHANED_PODS;
 use crate::sync::WatchExt;
 use crate::worker::{self, ActionContext, Dependencies, EarlySandbox, Mailbox, Message, quarantine};
 use crate::{Error, labels};
@@ -116,7 +117,8 @@ impl PodLoop {
                     (next_relist, relist_interval) = (Instant::now() + interval, interval * 2);
                     listings.push(async {
                         deps.cgroups.restore_oom_groups().await;
-                        cleanup::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref()).await
+                        let listing = cleanup::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref());
+                        deps.events.metrics.time_relist(listing).await
                     });
                 }
                 Some(found) = listings.next() => match found {
@@ -203,6 +205,9 @@ impl PodLoop {
             Action::Send(uid, message) => self.send(&uid, message),
             Action::RemovePod { uid, max_grace } => {
                 let early_sandbox = self.early_sandboxes.remove(&uid);
+                if early_sandbox.is_none() {
+                    deps.events.metrics.increment(&ORPHANED_PODS, &[]);
+                }
                 self.spawn(uid.clone(), async move {
                     if let Some(sandbox) = early_sandbox {
                         sandbox.cancel().await;

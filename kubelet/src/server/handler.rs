@@ -17,7 +17,8 @@ use crate::cgroups::CgroupTree;
 use crate::metrics::Metrics;
 use crate::report::ReportStore;
 use crate::stats::DiskStats;
-use crate::{LocalNode, MachineInfo, PodReport};
+use crate::worker::EventRouter;
+use crate::{ClusterParts, LocalNode, MachineInfo, PodReport};
 
 pub(super) type SharedState = State<Arc<ServerState>>;
 pub(super) type Parameters = BTreeMap<String, String>;
@@ -32,6 +33,9 @@ pub(crate) struct ServerState {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) cgroups: Arc<CgroupTree>,
     pub(crate) disk: Arc<DiskStats>,
+    /// Knows each pod's running sandbox.
+    pub(crate) router: Arc<EventRouter>,
+    pub(crate) cluster: Option<ClusterParts>,
 }
 
 /// The response to a failed request. The message is its body, and follows upstream's where clients may match on it.

@@ -59,8 +59,8 @@ pub(crate) async fn serve(
         .merge(streams::routes());
     let auth_state = Arc::new(auth::AuthState::new(state.clone(), tls.clone(), api.as_ref()));
     let router = Router::new()
-        .route("/healthz", get("ok"))
-        .route("/healthz/ping", get("ok"))
+        .route("/healthz", get(prometheus::healthz))
+        .route("/healthz/ping", get(prometheus::healthz))
         .route("/pods", get(introspection::pods))
         .route("/pods/", get(introspection::pods))
         .route("/spec", get(introspection::spec))
@@ -70,8 +70,9 @@ pub(crate) async fn serve(
         .route("/metrics/cadvisor", get(prometheus::cadvisor))
         .route("/metrics/probes", get(prometheus::probes))
         .route("/metrics/resource", get(prometheus::resource))
+        .route("/metrics/slis", get(prometheus::slis))
         .merge(debugging.route_layer(from_fn_with_state(state.clone(), require_debugging_handlers)))
-        .route_layer(from_fn_with_state(state.clone(), count_request))
+        .route_layer(from_fn_with_state(state.clone(), prometheus::measure_request))
         .fallback((StatusCode::NOT_FOUND, "404 page not found\n"))
         .layer(from_fn_with_state(auth_state, auth::middleware))
         .layer(Extension(stopped));
@@ -83,12 +84,4 @@ async fn require_debugging_handlers(State(state): SharedState, request: Request,
         return next.run(request).await;
     }
     (StatusCode::METHOD_NOT_ALLOWED, "Debug endpoints are disabled.\n").into_response()
-}
-
-async fn count_request(State(state): SharedState, request: Request, next: Next) -> Response {
-    let method = ["GET", "POST"].into_iter().find(|method| request.method() == *method).unwrap_or("other");
-    // Only requests that matched a route get here, so this label has few values.
-    let path = request.uri().path().split('/').nth(1).unwrap_or_default();
-    state.metrics.increment("kubelet_http_requests_total", &[("method", method), ("path", path)]);
-    next.run(request).await
 }

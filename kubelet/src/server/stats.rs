@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use mesolet_daemon::crash;
 use mesolet_pod::{Bytes, PodUid};
 use mesolet_runtime::ContainerId;
+use procfs::{Current, Meminfo};
 
 use super::handler::ServerState;
 use crate::cgroups::Usage;
@@ -80,11 +81,14 @@ pub(super) struct PodDiskUsage {
 }
 
 pub(super) async fn read(state: Arc<ServerState>) -> NodeStats {
-    let read = tokio::task::spawn_blocking(move || read_blocking(&state)).await;
-    read.unwrap_or_else(|crash| std::panic::resume_unwind(crash.into_panic()))
+    blocking(move || read_blocking(&state)).await
 }
 
-fn read_blocking(state: &ServerState) -> NodeStats {
+pub(super) async fn blocking<T: Send + 'static>(read: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(read).await.unwrap_or_else(|crash| std::panic::resume_unwind(crash.into_panic()))
+}
+
+pub(super) fn read_blocking(state: &ServerState) -> NodeStats {
     let (time, stat) = (Timestamp::now(), fs::read_to_string("/proc/stat").unwrap_or_default());
     let booted = stat.lines().find_map(|line| Timestamp::from_second(line.strip_prefix("btime ")?.parse().ok()?).ok());
     let all_pods = state.cgroups.all_pods();
@@ -148,6 +152,17 @@ fn node_usage(stat: &str) -> Usage {
         (usage.memory, usage.working_set) = (total_minus(memory.free), total_minus(memory.available));
         (usage.anonymous, usage.cache, usage.memory_limit) = (memory.anonymous, memory.cache, Some(memory.total));
     }
+    if let Ok(memory) = Meminfo::current() {
+        let kernel = memory.slab + memory.kernel_stack.unwrap_or(0) + memory.page_tables.unwrap_or(0);
+        let swap = memory.swap_total.saturating_sub(memory.swap_free);
+        [usage.kernel, usage.swap, usage.mapped_file] = [kernel, swap, memory.mapped].map(Bytes);
+        [usage.active_file, usage.inactive_file] =
+            [memory.active_file, memory.inactive_file].map(|bytes| Bytes(bytes.unwrap_or(0)));
+    }
+    let events = procfs::vmstat().unwrap_or_default();
+    [usage.page_faults, usage.major_page_faults, usage.oom_kills] =
+        ["pgfault", "pgmajfault", "oom_kill"].map(|key| events.get(key).map_or(0, |count| count.unsigned_abs()));
+    usage.processes = crate::stats::process_ids().map_or(0, |ids| ids.capacity - ids.available);
     usage
 }
 
@@ -156,13 +171,13 @@ fn interfaces(process: &str) -> Vec<InterfaceStats> {
     table.map(BufReader::new).map(parse_interfaces).unwrap_or_default()
 }
 
-/// Skips loopback, and the host's ends of pods' veth pairs, which come and go.
+/// Skips loopback, Docker's bridge, and the host's ends of pods' veth pairs, as cAdvisor does.
 fn parse_interfaces(table: impl BufRead) -> Vec<InterfaceStats> {
     /// With a user namespace, a pod can create any number of interfaces.
     const MAX_INTERFACES: usize = 64;
     let interface = |line: &str| {
-        let (name, numbers) =
-            line.trim().split_once(':').filter(|(name, _)| *name != "lo" && !name.starts_with("veth"))?;
+        let is_skipped = |name: &str| name == "lo" || name.starts_with("veth") || name.starts_with("docker");
+        let (name, numbers) = line.trim().split_once(':').filter(|(name, _)| !is_skipped(name))?;
         let numbers: Vec<u64> = numbers.split_whitespace().map_while(|number| number.parse().ok()).collect();
         let traffic = |from: usize| {
             let &[bytes, packets, errors, dropped] = numbers.get(from..)?.first_chunk()?;

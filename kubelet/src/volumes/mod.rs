@@ -89,6 +89,7 @@ pub(crate) async fn set_up(
         if mounts.iter().all(|mount| mount.name != volume.name) {
             continue;
         }
+        let (timer, earlier_errors) = (context.events.time_mount(volume), errors.len());
         let mut fail = |cause| errors.push(MountFailure { volume: volume.name.clone(), cause });
         let dir = |plugin| context.node.pod_dir(context.uid).join(VOLUMES).join(plugin).join(&volume.name);
         let usable = if let Some(source) = &volume.empty_dir {
@@ -105,6 +106,7 @@ pub(crate) async fn set_up(
             fail(VolumeError::NoPlugin);
             None
         };
+        timer.end(errors.len() == earlier_errors);
         match usable {
             Some(ready) => _ = mounted.insert(volume.name.clone(), ready),
             None => complete = false,

@@ -39,7 +39,7 @@ pub(crate) struct Dependencies {
     pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) reports: Arc<ReportStore>,
     pub(crate) events: Arc<EventLog>,
-    pub(crate) router: EventRouter,
+    pub(crate) router: Arc<EventRouter>,
     pub(crate) sandbox_starts: Throttle,
     pub(crate) sandbox_stops: Throttle,
     pub(crate) crashes: Arc<Crashes>,

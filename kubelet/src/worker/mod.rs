@@ -5,6 +5,7 @@
 //! - `create`, `inspect`, `teardown`: the actions; `context`: what they work with.
 //! - `checkpoint`: the file from which a restarted kubelet recovers the pod.
 //! - `early_sandbox`: a sandbox that starts before the pod has a worker.
+//! - `metrics`: what the worker records about the pod's start and its own work.
 //! - `quarantine`: replaces the worker of a pod that has crashed the kubelet.
 
 mod checkpoint;
@@ -13,6 +14,7 @@ mod create;
 mod early_sandbox;
 mod inspect;
 mod mailbox;
+mod metrics;
 pub(crate) mod quarantine;
 mod router;
 mod teardown;
@@ -35,6 +37,8 @@ use self::checkpoint::CheckpointFile;
 pub(crate) use self::context::{ActionContext, Dependencies};
 pub(crate) use self::early_sandbox::EarlySandbox;
 pub(crate) use self::mailbox::{Mailbox, Message};
+use self::metrics::PodMetrics;
+pub(crate) use self::router::EventRouter;
 use crate::plan::{Action, Input, Operation, Planner, PlannerConfig};
 use crate::sync::WatchExt;
 use crate::{ContainerLog, PodReport, Stage, probes};
@@ -56,6 +60,7 @@ struct Worker {
     probe_results: mpsc::Sender<Input>,
     /// Times the steps of the pod's start, if the pod asks for that.
     trace: Option<Trace>,
+    metrics: PodMetrics,
 }
 
 /// Returns once the pod is gone. Dropping the future leaves the pod as it is. `recover` is true if an earlier kubelet
@@ -74,15 +79,19 @@ pub(crate) async fn run(context: ActionContext, mailbox: Arc<Mailbox>, recover: 
     let started = early.as_ref().map_or(context.started, |sandbox| sandbox.context.started);
     let planner = Planner::new(bundle.pod().clone(), config, recovered, started);
     let trace = Trace::if_annotated(context.pod(), mesolet_podsource::TRACE_START_ANNOTATION).filter(|_| !recover);
+    let metrics = PodMetrics::new(deps.events.metrics.clone(), bundle, recover);
     let (probe_results, mut probed) = mpsc::channel(1);
     let (actions, operations) = (FuturesUnordered::new(), BTreeMap::new());
-    let mut worker = Worker { planner, context, mailbox, checkpoint, actions, operations, probe_results, trace };
+    let mut worker =
+        Worker { planner, context, mailbox, checkpoint, actions, operations, probe_results, trace, metrics };
     if let Some(sandbox) = early {
         worker.take_over(sandbox).await;
     }
     loop {
+        worker.metrics.begin_sync();
         worker.read_mailbox();
         let timeout = worker.step().await;
+        worker.metrics.end_sync_if_idle(worker.planner.stage);
         if worker.planner.stage == Stage::Gone {
             return;
         }
@@ -128,6 +137,7 @@ impl Worker {
                 _ => {}
             }
         }
+        self.metrics.handle_input(&input, self.context.pod());
         self.planner.handle_input(input, self.context.now());
     }
 
@@ -187,6 +197,7 @@ impl Worker {
 
     fn report(&mut self, now: Timestamp) {
         let (status, stage, context) = (self.planner.status(now), self.planner.stage, &self.context);
+        self.metrics.handle_status(context.pod(), &status, now);
         // The trace ends when the pod is ready, or never will be.
         let is_ready = || status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True");
         if let Some(trace) = self.trace.take_if(|_| is_ready() || stage > Stage::Running) {
@@ -202,6 +213,7 @@ impl Worker {
     }
 
     fn perform(&mut self, action: Action) {
+        self.metrics.handle_action(&action);
         let context = self.context.clone();
         match action {
             Action::Relist(known) => self.begin(async move {
@@ -250,14 +262,15 @@ impl Worker {
 
     /// Begins an action that always runs to its end.
     fn begin(&mut self, action: impl Future<Output = Input> + Send + 'static) {
-        self.actions.push(action.map(Some).boxed());
+        self.actions.push(self.metrics.track(action).map(Some).boxed());
     }
 
     /// Begins an action that can be cancelled. It cancels the container's previous operation of the same kind.
     fn begin_operation(&mut self, key: OperationKey, action: impl Future<Output = Option<Input>> + Send + 'static) {
         self.cancel(&key);
         let (action, handle) = abortable(action);
-        self.actions.push(action.map(|result| result.ok().flatten()).boxed());
+        let action = action.map(|result| result.ok().flatten());
+        self.actions.push(if key.1 == Operation::Probes { action.boxed() } else { self.metrics.track(action).boxed() });
         self.operations.insert(key, handle);
     }
 

@@ -39,8 +39,9 @@ impl ActionContext {
     pub(super) async fn release(&self) -> Input {
         let (node, uid) = (&self.deps.node, self.bundle.uid());
         cleanup::release_network(node, uid).await;
+        let unmount = self.deps.events.metrics.time_unmount(uid, volumes::tear_down(node, uid));
         let succeeded = self.log_failure("remove its cgroup", self.deps.cgroups.remove(uid).await).is_some()
-            && self.log_failure("release its volumes", volumes::tear_down(node, uid).await).is_some();
+            && self.log_failure("release its volumes", unmount.await).is_some();
         Input::Released { succeeded }
     }
 

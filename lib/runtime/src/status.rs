@@ -33,6 +33,8 @@ pub struct RuntimeInfo {
     pub cgroup_driver: CgroupDriver,
     /// A directory on the file system that holds the images.
     pub image_dir: Option<PathBuf>,
+    /// The image of the sandboxes. `None` if a CRI runtime does not report it.
+    pub sandbox_image: Option<String>,
     /// Whether containers outlive a restart of the daemon.
     pub live_restore: bool,
     pub cni_conf_dir: PathBuf,

@@ -292,6 +292,10 @@ impl TestNode {
         events.iter().map(|event| format!("{:?} {}: {}", event.severity, event.reason, event.message)).collect()
     }
 
+    pub(super) fn samples(&self, prefix: &str) -> Vec<String> {
+        self.kubelet().deps.events.metrics.samples(prefix)
+    }
+
     pub(super) fn count_events(&self, part: &str) -> usize {
         self.events().iter().filter(|event| event.contains(part)).count()
     }

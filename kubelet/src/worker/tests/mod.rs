@@ -5,6 +5,7 @@
 mod admitting;
 mod failing;
 mod harness;
+mod measuring;
 mod probing;
 mod recovering;
 mod starting;

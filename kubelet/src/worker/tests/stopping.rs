@@ -115,7 +115,14 @@ async fn each_step_of_a_removal_is_retried() {
 async fn an_evicted_pod_fails_with_the_disruption_condition() {
     let node = TestNode::running(ONE).await;
     let message = "no disk".to_owned();
-    node.evict(Eviction { uid: uid("p"), message, grace: Duration::from_secs(1), disruption: true }).await;
+    node.evict(Eviction {
+        uid: uid("p"),
+        message,
+        grace: Duration::from_secs(1),
+        disruption: true,
+        signal: "memory.available",
+    })
+    .await;
     assert_eq!(["phase", "reason", "message"].map(|it| node.status("p")[it].clone()), ["Failed", "Evicted", "no disk"]);
     assert_eq!(
         (&node.condition("DisruptionTarget")["status"], node.stage("p")),

@@ -77,6 +77,7 @@ impl Cri {
                 version: version.runtime_version,
                 cgroup_driver: cgroup_driver.unwrap_or(CgroupDriver::Cgroupfs),
                 image_dir: stores.image_filesystems.into_iter().find_map(|store| Some(store.fs_id?.mountpoint.into())),
+                sandbox_image: status.sandbox_image().map(str::to_owned),
                 live_restore: true,
                 cni_conf_dir: cni_conf_dir(&status, options)?,
                 cni_bin_dirs: status.cni_bin_dirs(),

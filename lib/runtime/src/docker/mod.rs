@@ -29,6 +29,7 @@ use mesolet_config::{RuntimeKind, RuntimeOptions};
 use mesolet_network::cni::{PodCidr, PodNetwork};
 
 pub(crate) use self::client::connect;
+use crate::pause::PAUSE;
 use crate::starter::Starter;
 use crate::{CgroupDriver, ContainerId, Error, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, daemon};
 
@@ -76,6 +77,7 @@ impl Docker {
                 _ => CgroupDriver::Cgroupfs,
             },
             image_dir: system.docker_root_dir.map(PathBuf::from),
+            sandbox_image: Some(options.pod_infra_container_image.clone().unwrap_or_else(|| PAUSE.name.clone())),
             live_restore: system.live_restore_enabled.unwrap_or_default(),
             cni_conf_dir: options.network.conf_dir(),
             cni_bin_dirs: options.network.bin_dirs(),

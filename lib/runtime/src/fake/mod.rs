@@ -129,6 +129,7 @@ impl Default for FakeRuntime {
                 version: "1".into(),
                 cgroup_driver: CgroupDriver::Cgroupfs,
                 image_dir: None,
+                sandbox_image: None,
                 live_restore: true,
                 cni_conf_dir: "/nonexistent".into(),
                 cni_bin_dirs: Vec::new(),

@@ -63,6 +63,7 @@ impl NodeFixture {
             version: "1.7".into(),
             cgroup_driver: CgroupDriver::Systemd,
             image_dir: None,
+            sandbox_image: None,
             live_restore: true,
             cni_conf_dir: "/etc/cni/net.d".into(),
             cni_bin_dirs: vec!["/opt/cni/bin".into()],
