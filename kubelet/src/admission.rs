@@ -49,7 +49,9 @@ impl Admitter {
         let review = if from_api_server { support::review_from_api_server(pod) } else { support::review(pod) };
         let decided = |result| Some(Admission { result, ignored_fields: Vec::new() });
         let reject = |reason, message: &str| decided(Err(PodError::new(reason, message)));
-        if !review.refusals.is_empty() {
+        // An earlier release may have started a pod without seeing a field that is now refused.
+        let was_started = adopted && from_api_server;
+        if !review.refusals.is_empty() && !was_started {
             let causes: Vec<_> = review.refusals.iter().map(ToString::to_string).collect();
             return reject(Reason::UnsupportedField, &causes.join("; "));
         }

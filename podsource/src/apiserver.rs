@@ -2,8 +2,8 @@
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client, ResourceExt};
-use mesolet_kubeapi::{Watched, watch};
+use kube::{Client, ResourceExt};
+use mesolet_kubeapi::{Watched, watch_pods};
 use mesolet_pod::{PodBundle, PodUid};
 use tokio::sync::mpsc;
 
@@ -22,7 +22,7 @@ impl ApiServerSource {
     /// Forwards every change to the node's pods, except mirror pods. While the API server is unreachable it sends
     /// nothing, so the pods keep running. Returns when `updates` is closed.
     pub async fn run(self, updates: mpsc::Sender<Update>) {
-        let mut changes = watch(Api::<Pod>::all(self.client), &format!("spec.nodeName={}", self.node));
+        let mut changes = watch_pods(self.client, &format!("spec.nodeName={}", self.node));
         while let Some(change) = changes.next().await {
             let update = match change {
                 Watched::Listed(pods) => Some(Update::Snapshot(pods.into_iter().filter_map(to_bundle).collect())),

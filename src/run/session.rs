@@ -234,7 +234,9 @@ impl Session {
         let Some(pod) = self.pods.get_mut(uid) else { return };
         let summary = progress.summary.as_ref();
         let failure = summary.and_then(|summary| summary.first_failure()).filter(|_| pod.first_failed.is_none());
-        if let Some((container, _)) = failure.filter(|_| pod.bundle.pod().restart_policy() == RestartPolicy::Never) {
+        if let Some((container, _)) =
+            failure.filter(|_| pod.bundle.pod().effective_restart_policy() == RestartPolicy::Never)
+        {
             self.failures_seen += 1;
             pod.first_failed = Some((container.name.clone(), self.failures_seen));
         }
@@ -279,7 +281,8 @@ impl Session {
 
     /// Gives up if a pending pod can never be placed, or has waited too long.
     fn check_pending(&mut self, now: Instant) {
-        let will_end = |pod: &Pod| pod.follower.is_some() && pod.bundle.pod().restart_policy() != RestartPolicy::Always;
+        let will_end =
+            |pod: &Pod| pod.follower.is_some() && pod.bundle.pod().effective_restart_policy() != RestartPolicy::Always;
         let room_is_coming = self.pods.values().any(will_end);
         let pending = self.pods.values().filter_map(|pod| Some((pod, pod.pending.as_ref()?)));
         let worst = pending.min_by_key(|(_, it)| it.outlook).filter(|_| self.cut_short.is_none());

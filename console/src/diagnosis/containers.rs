@@ -130,7 +130,9 @@ impl<'a> PodObservation<'a> {
         };
         let killed_by = KILLING_PROBES.into_iter().find(|kind| was_killed_by(*kind));
         let pod_failed = self.summary.phase == Phase::Failed;
-        let may_end = container.role == ContainerRole::Init || self.pod.restart_policy() != RestartPolicy::Always;
+        let (policy, spec) = (self.pod.restart_policy(), self.pod.containers().iter().find(|it| it.name == *name));
+        let policy = spec.map_or(policy, |spec| policy.for_container(spec));
+        let may_end = container.role == ContainerRole::Init || policy != RestartPolicy::Always;
         let (code, reason, detail) = match &container.state {
             ContainerState::Exited { .. } if pod_failed && container.role == ContainerRole::Sidecar => return None,
             ContainerState::Exited { code: 0, .. } if container.restarts == 0 || pod_failed || may_end => return None,

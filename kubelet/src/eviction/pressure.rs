@@ -113,7 +113,8 @@ fn tolerates_memory_pressure(toleration: &Toleration) -> bool {
     let any_or = |field: &Option<String>, value| field.as_deref().is_none_or(|text| text.is_empty() || text == value);
     any_or(&toleration.key, "node.kubernetes.io/memory-pressure")
         && any_or(&toleration.effect, "NoSchedule")
-        && (toleration.operator.as_deref() == Some("Exists") || any_or(&toleration.value, ""))
+        && (toleration.operator.as_deref() == Some("Exists")
+            || any_or(&toleration.operator, "Equal") && any_or(&toleration.value, ""))
 }
 
 /// The less memory is left, the sooner it is read again. Otherwise the kernel's OOM killer, which ignores pod

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Container;
-use mesolet_pod::RestartPolicy;
+use mesolet_pod::{RestartAction, RestartPolicy};
 use mesolet_runtime::{ContainerId, ContainerState, Exit, Image, SandboxId};
 
 use self::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
@@ -72,6 +72,8 @@ pub(super) struct Run {
     pub(super) passed_startup: bool,
     pub(super) passed_readiness: bool,
     pub(super) stop: Option<StopRequest>,
+    /// All of the pod's containers were restarted after this run, so the container counts as not yet run.
+    pub(super) superseded: bool,
 }
 
 /// The decision to end a run.
@@ -145,11 +147,11 @@ impl TrackedContainer {
     }
 
     pub(super) fn ran_in(&self, sandbox: Option<&SandboxId>) -> bool {
-        self.last_started().is_some_and(|run| Some(&run.sandbox) == sandbox)
+        self.last_started().is_some_and(|run| Some(&run.sandbox) == sandbox && !run.superseded)
     }
 
     pub(super) fn has_succeeded(&self) -> bool {
-        self.exit().is_some_and(|exit| exit.code == 0)
+        self.last_started().is_some_and(|run| !run.superseded && run.exit().is_some_and(|exit| exit.code == 0))
     }
 
     /// Running, and past its `postStart` hook and startup probe.
@@ -167,11 +169,12 @@ impl TrackedContainer {
     }
 
     /// Whether the container has exited and will not be restarted. An init container that succeeded still runs again in
-    /// a new sandbox.
+    /// a new sandbox. `policy` is the pod's.
     pub(super) fn is_finished(&self, policy: RestartPolicy) -> bool {
         let Some((run, exit)) = self.last_started().zip(self.exit()) else { return false };
-        let restarts = match (self.kind, policy) {
+        let restarts = match (self.kind, policy.for_container(&self.spec)) {
             (Ephemeral, _) => return true,
+            _ if RestartAction::for_exit(&self.spec, exit.code).is_some() => self.kind != Init || exit.code != 0,
             (Sidecar, _) | (Regular, RestartPolicy::Always) => true,
             (_, RestartPolicy::Never) => false,
             _ => exit.code != 0,
@@ -206,6 +209,7 @@ impl Run {
             passed_startup: false,
             passed_readiness: false,
             stop: None,
+            superseded: false,
         }
     }
 
@@ -214,7 +218,7 @@ impl Run {
     }
 
     pub(super) fn must_restart(&self) -> bool {
-        self.stop.as_ref().is_some_and(|stop| stop.restart)
+        self.superseded || self.stop.as_ref().is_some_and(|stop| stop.restart)
     }
 
     /// Whether the runtime shows that its process began.

@@ -320,7 +320,7 @@ impl Planner {
             ProbeKind::Liveness => ("liveness", &container.spec.liveness_probe),
         };
         let own_grace = spec.as_ref().and_then(|spec| u64::try_from(spec.termination_grace_period_seconds?).ok());
-        let restart = policy != RestartPolicy::Never || container.kind == Sidecar;
+        let restart = policy.for_container(&container.spec) != RestartPolicy::Never;
         let (noun, suffix) = match container.kind {
             Sidecar => ("Init container", ""),
             _ => ("Container", if restart { ", will be restarted" } else { "" }),

@@ -7,6 +7,7 @@
 //! - `messages`: the inputs and actions; `input`: how each input changes the planner's state.
 //! - `container`: the state of one container.
 //! - `start`: the actions that start the sandbox and containers; `stop`: those that stop them and clean up.
+//! - `restart_all`: the restart rule that restarts every container.
 //! - `status`: the pod's status; `recovery`: the checkpoint, and how to recover without one.
 //! - `step`: one pass of the planner, and the back-off of failed actions.
 
@@ -14,6 +15,7 @@ mod container;
 mod input;
 mod messages;
 mod recovery;
+mod restart_all;
 mod start;
 mod status;
 mod step;
@@ -174,7 +176,8 @@ impl Planner {
             if self.termination.is_none() {
                 self.detect_termination(step);
             }
-            if self.termination.is_none() {
+            self.restart_all(step);
+            if self.termination.is_none() && !self.is_restarting_all() {
                 self.begin_post_start_hooks(step);
                 if self.admitted {
                     self.start_containers(step);

@@ -44,6 +44,8 @@ struct SavedRun {
     /// Restart the container whatever its exit code.
     replace: bool,
     post_start_due: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    superseded: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -187,6 +189,7 @@ impl TrackedContainer {
         let is_outdated = self.current.as_ref().is_some_and(|run| run.exit().is_none() && run.attempt < saved.attempt);
         if let Some(listed) = self.run_mut(&saved.id) {
             (listed.unconfirmed_starts, listed.post_start_due) = (saved.unconfirmed_starts, saved.post_start_due);
+            listed.superseded = saved.superseded;
             if saved.exit().is_some() && listed.exit().is_some() {
                 listed.state = saved.state;
             }
@@ -219,6 +222,7 @@ impl SavedRun {
             state,
             replace: run.must_restart(),
             post_start_due: run.post_start_due,
+            superseded: run.superseded,
         }
     }
 
@@ -239,6 +243,7 @@ impl SavedRun {
             backoff: Duration::from_secs(self.backoff_seconds),
             unconfirmed_starts,
             post_start_due: self.post_start_due,
+            superseded: self.superseded,
             ..Run::new(&self.id, self.attempt, self.created, state)
         }
     }

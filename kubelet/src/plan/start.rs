@@ -101,10 +101,11 @@ impl Planner {
     }
 
     fn stop_outdated_containers(&mut self, step: &mut PlanStep) {
-        let (sandbox, restarts) = (self.ready_sandbox().cloned(), self.pod.restart_policy() != RestartPolicy::Never);
+        let (sandbox, policy) = (self.ready_sandbox().cloned(), self.pod.restart_policy());
         let deadline = after(step.now, self.pod.grace_period());
         for container in self.containers.iter_mut().filter(|it| it.live_run().is_some()) {
             let (name, image) = (container.name().to_owned(), container.spec_image().to_owned());
+            let restarts = policy.for_container(&container.spec) != RestartPolicy::Never;
             let Some(run) = &mut container.current else { continue };
             if Some(&run.sandbox) != sandbox.as_ref() {
                 run.request_stop(deadline, format!("Stopping container {name}"), restarts);

@@ -146,6 +146,7 @@ impl Planner {
         let (reason, message) = match container.waiting.as_ref().filter(|_| self.stage < Stage::Stopped) {
             Some(error) => (error.reason.as_str(), Some(error.message.clone())),
             None if unknown => (LOST_REASON, None),
+            None if container.current.as_ref().is_some_and(|run| run.superseded) => ("RestartingAllContainers", None),
             None if self.pod.init_containers().is_empty() => ("ContainerCreating", None),
             None => ("PodInitializing", None),
         };
@@ -189,6 +190,11 @@ impl Planner {
         };
         if let Some(message) = disruption {
             conditions.insert(0, ("DisruptionTarget", condition(true, Some("TerminationByKubelet"), Some(message))));
+        }
+        if self.can_restart_all() {
+            let (reason, message) = ("RestartAllContainersStarted", "container exited with restart policy rule");
+            let restarting = self.is_restarting_all().then(|| condition(true, Some(reason), Some(message)));
+            conditions.push(("AllContainersRestarting", restarting.unwrap_or_else(|| condition(false, None, None))));
         }
         if self.resize_requested {
             let message = "mesolet resizes no pod in place: a Mesos task cannot grow";

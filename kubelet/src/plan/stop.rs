@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use mesolet_pod::{PodExt, RestartPolicy};
 
-use super::container::ContainerKind::{Init, Regular, Sidecar};
+use super::container::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
 use super::container::TrackedContainer;
 use super::step::{PlanStep, RetryState, after, between};
 use super::{Action, Hook, Operation, Planner, PodFailure, PodTermination, TerminationCause};
@@ -59,19 +59,26 @@ impl Planner {
         let of_kind = |kind| self.containers.iter().filter(move |it| it.kind == kind);
         let init_failed = of_kind(Init).any(|init| init.is_finished(policy) && !init.has_succeeded());
         let was_terminal = self.config.from_api_server && api_pod::is_terminal(&self.pod);
-        if was_terminal || init_failed || of_kind(Regular).all(|it| it.is_finished(policy)) {
+        if was_terminal || self.is_restarting_all() {
+            return was_terminal;
+        }
+        if init_failed || of_kind(Regular).all(|it| it.is_finished(policy)) {
             return true;
         }
         // Under `Never`, a pod whose sandbox has died is finished: a new sandbox would run its containers again.
         let has_run = self.containers.iter().any(|it| it.last_started().is_some() || it.unconfirmed_start().is_some());
-        policy == RestartPolicy::Never && has_run && self.knows_runtime_state() && self.ready_sandbox().is_none()
+        let has_rules = self.containers.iter().any(|it| it.spec.restart_policy_rules.iter().flatten().next().is_some());
+        let never_restarts = self.pod.effective_restart_policy() == RestartPolicy::Never && !has_rules;
+        never_restarts && has_run && self.knows_runtime_state() && self.ready_sandbox().is_none()
     }
 
     pub(super) fn stop_containers(&mut self, step: &mut PlanStep) {
         // Sidecars stop after the other containers, in reverse order.
         let mut others_run = self.containers.iter().any(|it| it.kind != Sidecar && is_active(it));
         let immediate = self.termination.as_ref().is_some_and(|termination| termination.immediate);
+        let is_restarting_all = self.is_restarting_all();
         for container in self.containers.iter_mut().rev() {
+            let immediate = immediate || (is_restarting_all && container.kind != Ephemeral);
             if self.termination.is_some() && container.pull.in_progress {
                 container.pull = RetryState::default();
                 step.push(Action::Cancel { container: container.name().to_owned(), operation: Operation::Pull });
@@ -90,9 +97,10 @@ impl Planner {
         }
     }
 
-    /// A start call that got no answer may still take effect, so a terminating pod removes that container.
+    /// A start call that got no answer may still take effect, so a pod that is terminating or restarting all of its
+    /// containers removes that container.
     pub(super) fn discard_unconfirmed_starts(&mut self, step: &mut PlanStep) {
-        if self.termination.is_none() || !self.knows_runtime_state() {
+        if (self.termination.is_none() && !self.is_restarting_all()) || !self.knows_runtime_state() {
             return;
         }
         for container in &mut self.containers {

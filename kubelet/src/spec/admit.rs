@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use mesolet_config::AdmissionConfig;
-use mesolet_pod::{PodExt, support};
+use mesolet_pod::{PodExt, Problem, support};
 use mesolet_podsource::Source;
 use mesolet_runtime::Profile;
 
@@ -60,13 +60,19 @@ pub(crate) fn admit(pod: &Pod, source: Source, is_scheduled: bool, settings: &Ad
     Ok(())
 }
 
-/// An ephemeral container is added after its pod was admitted, and must pass the same checks.
-pub(crate) fn admit_ephemeral(pod: &Pod, container: &Container, settings: &AdmissionConfig) -> Result<(), PodError> {
+/// An ephemeral container is added after its pod was admitted, and must pass the same checks. Returns its fields that
+/// have no effect.
+pub(crate) fn admit_ephemeral(
+    pod: &Pod,
+    container: &Container,
+    settings: &AdmissionConfig,
+) -> Result<Vec<Problem>, PodError> {
     let spec = PodSpec { containers: vec![container.clone()], ..<_>::default() };
     let alone = Pod { metadata: pod.metadata.clone(), spec: Some(spec), status: None };
-    match support::review_from_api_server(&alone).refusals.first() {
+    let review = support::review_ephemeral(pod, container);
+    match review.refusals.first() {
         Some(refusal) => Err(PodError::new(Reason::UnsupportedField, refusal)),
-        None => admit(&alone, Source::ApiServer, true, settings),
+        None => admit(&alone, Source::ApiServer, true, settings).map(|()| review.warnings),
     }
 }
 

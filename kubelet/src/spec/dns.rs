@@ -132,10 +132,11 @@ fn apply_limits(dns: &mut Dns) -> Vec<String> {
 /// The pod's short host name, and its FQDN if it has a subdomain.
 fn host_names(context: &PodContext<'_>) -> (String, Option<String>) {
     let (spec, pod) = (context.pod.pod_spec(), context.pod.full_name());
-    let name = spec.hostname.as_deref().unwrap_or(&pod.name);
+    let name = spec.hostname_override.as_ref().or(spec.hostname.as_ref()).unwrap_or(&pod.name);
     let short = name[..name.floor_char_boundary(MAX_LABEL_LENGTH)].trim_end_matches(['-', '.']).to_owned();
     let domain = &context.settings.dns.cluster_domain;
-    let fqdn = spec.subdomain.as_ref().map(|subdomain| format!("{short}.{subdomain}.{}.svc.{domain}", pod.namespace));
+    let subdomain = spec.subdomain.as_ref().filter(|_| spec.hostname_override.is_none());
+    let fqdn = subdomain.map(|subdomain| format!("{short}.{subdomain}.{}.svc.{domain}", pod.namespace));
     (short, fqdn)
 }
 

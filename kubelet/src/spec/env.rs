@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{Container, EnvVarSource, Service};
+use k8s_openapi::api::core::v1::{Container, EnvVarSource, FileKeySelector, Service};
 use mesolet_pod::PodExt;
 
-use super::SpecError;
+use super::{SpecError, env_file};
 use crate::downward;
 use crate::objects::ObjectKind;
 use crate::pod_context::PodContext;
+use crate::volumes::MountedVolumes;
 
 /// More than Linux passes to a program by default.
 const MAX_BYTES: usize = 4 << 20;
@@ -42,7 +43,11 @@ impl Environment {
     }
 }
 
-pub(super) async fn build(context: &PodContext<'_>, container: &Container) -> Result<Environment, SpecError> {
+pub(super) async fn build(
+    context: &PodContext<'_>,
+    container: &Container,
+    volumes: &MountedVolumes,
+) -> Result<Environment, SpecError> {
     let mut env = Environment::default();
     for service in context.objects.services().await? {
         service_variables(&service).into_iter().try_for_each(|(name, value)| env.set(name, value.into_bytes()))?;
@@ -60,6 +65,7 @@ pub(super) async fn build(context: &PodContext<'_>, container: &Container) -> Re
     }
     for variable in container.env.iter().flatten() {
         let value = match (variable.value.as_deref().unwrap_or_default(), &variable.value_from) {
+            ("", Some(EnvVarSource { file_key_ref: Some(file), .. })) => read_file_key(file, container, volumes)?,
             ("", Some(source)) => read_value_from(context, container, source).await?,
             (text, _) => Some(expand(text, |name| env.get(name))?.into_bytes()),
         };
@@ -90,6 +96,23 @@ async fn read_value_from(
             Err(SpecError::MissingKey { key: key.clone(), kind, namespace, name: name.clone() })
         }
         value => Ok(value),
+    }
+}
+
+/// `None` if the reference is optional and its file or key is missing.
+fn read_file_key(
+    file: &FileKeySelector,
+    container: &Container,
+    volumes: &MountedVolumes,
+) -> Result<Option<Vec<u8>>, SpecError> {
+    let FileKeySelector { key, optional, path, volume_name } = file.clone();
+    let Some(volume) = volumes.get(&volume_name) else {
+        return Err(SpecError::UnknownVolume { volume: volume_name, container: container.name.clone() });
+    };
+    match env_file::read(&volume.path, &path, &key) {
+        Err(cause) => Err(SpecError::EnvFile { path, cause }),
+        Ok(None) if optional != Some(true) => Err(SpecError::MissingFileKey { key, path }),
+        Ok(value) => Ok(value.map(String::into_bytes)),
     }
 }
 
@@ -154,7 +177,7 @@ mod tests {
         let pod =
             format!("metadata: {{name: p}}\nspec: {{containers: [{{name: m, image: i, {container}}}]}}\n{objects}");
         let fixture = Fixture::new(&pod, &[]);
-        let env = build(&fixture.context(), &fixture.bundle.pod().containers()[0]).await?;
+        let env = build(&fixture.context(), &fixture.bundle.pod().containers()[0], &MountedVolumes::default()).await?;
         Ok(env.into_pairs().into_iter().map(|(name, value)| format!("{name}={value}")).collect())
     }
 

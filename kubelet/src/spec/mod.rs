@@ -1,12 +1,14 @@
 //! Translates a pod into the runtime's sandbox and container specs.
 //!
 //! - `admit`: checks the privileges that a pod asks for.
-//! - `env`: the environment, and `$(VAR)` references. `dns`: `resolv.conf`, the host name and `/etc/hosts`.
+//! - `env`: the environment, and `$(VAR)` references. `env_file`: variables from a file in a volume.
+//! - `dns`: `resolv.conf`, the host name and `/etc/hosts`.
 //! - `mounts`, `security`: a container's mounts and security context.
 
 mod admit;
 mod dns;
 mod env;
+mod env_file;
 mod mounts;
 mod security;
 
@@ -69,7 +71,7 @@ pub(crate) async fn container(
     image: &Image,
     volumes: &MountedVolumes,
 ) -> Result<ContainerSpec, SpecError> {
-    let env = env::build(context, container).await?;
+    let env = env::build(context, container, volumes).await?;
     let expand_all = |words: &Option<Vec<String>>| {
         words.iter().flatten().map(|word| expand(word, |name| env.get(name))).collect::<Result<_, _>>()
     };
@@ -132,6 +134,10 @@ pub(crate) enum SpecError {
     ExpansionTooLarge { limit: usize },
     #[error("couldn't find key {key} in {kind} {namespace}/{name}")]
     MissingKey { key: String, kind: ObjectKind, namespace: String, name: String },
+    #[error("environment variable key {key:?} not found in file {path:?}")]
+    MissingFileKey { key: String, path: String },
+    #[error("couldn't parse env file {path:?}: {cause}")]
+    EnvFile { path: String, cause: io::Error },
     #[error(
         "failed to construct FQDN from pod hostname and cluster domain, FQDN {fqdn} is too long ({limit} characters is \
          the max, {} characters requested)",

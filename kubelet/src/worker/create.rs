@@ -73,7 +73,9 @@ impl ActionContext {
         let spec = spec::container(&context, container, new.attempt, &new.image, &volumes).await;
         let mut spec = spec.map_err(config_error)?;
         if self.ephemeral_containers.iter().any(|ephemeral| ephemeral.name == *name) {
-            spec::admit_ephemeral(pod, container, &settings.admission).map_err(config_error)?;
+            for ignored in spec::admit_ephemeral(pod, container, &settings.admission).map_err(config_error)? {
+                self.events_of(name).warning("IgnoredField", ignored.to_string());
+            }
         }
         if let Some(target) = &new.target {
             spec.pid = PidNamespace::Target(target.clone());

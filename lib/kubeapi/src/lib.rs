@@ -4,11 +4,13 @@
 //! |---|---|
 //! | [`kubeconfig`] | Reads a kubeconfig, with errors that say what is wrong. |
 //! | `connection`, `sockets` | Rate-limited clients whose credentials can come late and be replaced, and their sockets. |
+//! | `decoded_pod` | Notes the fields of a pod that this release does not know. |
 //! | `errors` | Classifies and describes the errors of API calls. |
 //! | `watch` | Lists, then watches, forever. |
 //! | [`events`], [`lease`], [`pods`], [`trace`] | The writes that both the scheduler and the kubelet make. |
 
 mod connection;
+mod decoded_pod;
 mod errors;
 pub mod events;
 pub mod kubeconfig;
@@ -21,5 +23,6 @@ pub mod trace;
 mod watch;
 
 pub use connection::{Connection, Rate};
+pub use decoded_pod::DecodedPod;
 pub use errors::{explain, is_conflict_or_not_found, is_credential_failure, retry_transient, status_code};
-pub use watch::{Watched, is_older_version, resource_version_number, watch, watch_as};
+pub use watch::{Watched, is_older_version, resource_version_number, watch, watch_as, watch_pods};

@@ -6,6 +6,7 @@ use kube::{Api, Client};
 use mesolet_pod::{NamespacedName, PodUid};
 use serde_json::{Value, json};
 
+use crate::DecodedPod;
 use crate::errors::{has_cause, is_conflict_or_not_found, status_code};
 
 /// `status` is a strategic merge patch. Returns the pod as it now is, or `None` if it is gone.
@@ -16,9 +17,9 @@ pub async fn patch_status(
     status: Value,
 ) -> kube::Result<Option<Pod>> {
     let patch = Patch::Strategic(json!({"metadata": {"uid": uid}, "status": status}));
-    let pods = Api::<Pod>::namespaced(client.clone(), &name.namespace);
+    let pods = Api::<DecodedPod>::namespaced(client.clone(), &name.namespace);
     match pods.patch_status(&name.name, &PatchParams::default(), &patch).await {
-        Ok(pod) => Ok(Some(pod)),
+        Ok(pod) => Ok(Some(pod.into_pod())),
         Err(error) if status_code(&error) == Some(404) => Ok(None),
         Err(error) if has_cause(&error, |cause| cause.field == "metadata.uid") => Ok(None),
         Err(error) => Err(error),

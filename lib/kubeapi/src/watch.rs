@@ -4,12 +4,14 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt};
+use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Resource};
+use kube::{Api, Client, Resource};
 use mesolet_daemon::Backoff;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
+use crate::DecodedPod;
 use crate::errors::explain;
 
 #[derive(Clone, Debug)]
@@ -42,6 +44,11 @@ where
     // A decoded `Vec` has capacity for at least four items, and a pod's take kilobytes each. A clone has no spare
     // capacity.
     watch_as(api, fields, K::clone)
+}
+
+/// As [`watch`], for pods of every namespace that will be placed or run. Each has a record of its unknown fields.
+pub fn watch_pods(client: Client, fields: &str) -> BoxStream<'static, Watched<Pod>> {
+    watch_as(Api::all(client), fields, |decoded: &DecodedPod| decoded.clone().into_pod())
 }
 
 /// As [`watch`], with only what `keep` takes of each object. A long list is then never in memory as a whole.

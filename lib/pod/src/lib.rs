@@ -8,6 +8,7 @@
 //! | `pod_ext` | Accessors that apply Kubernetes's defaults. |
 //! | `quantity` | Kubernetes quantities, and amounts that carry their unit. |
 //! | [`requests`] | A pod's effective requests, limits, host ports and QoS class. |
+//! | `restart` | Restart policies and rules. |
 //! | [`selector`] | Label selectors, node affinity, and the labels that every node has. |
 //! | [`manifest`] | Reads pods from YAML and JSON files. |
 //! | `defaults`, `validate` | The API server's defaulting and validation of a new pod. |
@@ -24,6 +25,7 @@ mod pod_ext;
 mod problem;
 mod quantity;
 pub mod requests;
+mod restart;
 pub mod selector;
 pub mod support;
 mod validate;
@@ -32,9 +34,10 @@ pub use bundle::{PodBundle, ReferencedObjects};
 pub(crate) use defaults::apply_defaults;
 pub use fingerprint::stable_uid;
 pub use ids::{InvalidUid, NamespacedName, PodUid};
-pub use pod_ext::{PodExt, RestartPolicy, ephemeral_containers, is_sidecar};
+pub use pod_ext::{PodExt, ephemeral_containers, is_sidecar};
 pub use problem::{FieldPath, Problem, Problems, printable};
 pub use quantity::{Bytes, InvalidQuantity, Mebibytes, Millicpus, Quantity};
 pub use requests::QosClass;
+pub use restart::{RestartAction, RestartPolicy};
 pub use selector::{ARCHITECTURE, standard_node_labels};
 pub use validate::{validate, validate_referenced_objects};

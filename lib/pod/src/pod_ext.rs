@@ -5,14 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Container, EphemeralContainer, Pod, PodSpec};
 
-use crate::NamespacedName;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RestartPolicy {
-    Always,
-    OnFailure,
-    Never,
-}
+use crate::{NamespacedName, RestartPolicy};
 
 pub trait PodExt {
     fn full_name(&self) -> NamespacedName;
@@ -34,11 +27,13 @@ pub trait PodExt {
     }
 
     fn restart_policy(&self) -> RestartPolicy {
-        match self.pod_spec().restart_policy.as_deref() {
-            Some("Never") => RestartPolicy::Never,
-            Some("OnFailure") => RestartPolicy::OnFailure,
-            _ => RestartPolicy::Always,
-        }
+        RestartPolicy::parse(self.pod_spec().restart_policy.as_deref()).unwrap_or(RestartPolicy::Always)
+    }
+
+    /// The policy of the regular container that restarts most, which decides whether and how the pod can end.
+    fn effective_restart_policy(&self) -> RestartPolicy {
+        let policy = self.restart_policy();
+        self.containers().iter().map(|container| policy.for_container(container)).min().unwrap_or(policy)
     }
 
     fn grace_period(&self) -> Duration {

@@ -43,7 +43,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::Recorder;
-use mesolet_kubeapi::{Connection, Rate, Watched, explain, is_conflict_or_not_found, watch, watch_as};
+use mesolet_kubeapi::{Connection, Rate, Watched, explain, is_conflict_or_not_found, watch, watch_as, watch_pods};
 use mesolet_placement::VolumeBinding;
 use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::v1::{AgentId, ExecutorId};
@@ -178,7 +178,7 @@ impl Cluster {
             from_first_list(watch(Api::all(client.clone()), ""), move |event| object(ObjectEvent::Claim(event))),
             from_first_list(watch(Api::all(client.clone()), ""), move |event| object(ObjectEvent::Budget(event))),
             from_first_list(watch_as(Api::all(client.clone()), "", ObservedNode::of), ClusterEvent::Node),
-            from_first_list(watch(Api::all(client), ""), |event| ClusterEvent::Pod(Box::new(event))),
+            from_first_list(watch_pods(client, ""), |event| ClusterEvent::Pod(Box::new(event))),
         ];
         for mut watch in watches {
             if let Some(list) = watch.next().await {

@@ -1,13 +1,13 @@
 //! The API calls for the writes that the controllers decide on.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use mesolet_contract::TaskId;
 use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
-use mesolet_kubeapi::{lease, pods, status_code};
+use mesolet_kubeapi::{DecodedPod, lease, pods, status_code};
 use mesolet_placement::VolumeBinding;
 use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_proto::v1::AgentId;
@@ -22,7 +22,7 @@ pub(super) async fn pod(
     uid: &PodUid,
     write: &PodWrite,
 ) -> kube::Result<Option<Pod>> {
-    let api = Api::<Pod>::namespaced(client.clone(), &name.namespace);
+    let api = Api::<DecodedPod>::namespaced(client.clone(), &name.namespace);
     // The UID is a precondition: another pod may have taken the name.
     let metadata = |task: &TaskId, agent: &AgentId| json!({"name": name.name, "uid": uid, "annotations": {TASK_ID: task, AGENT_ID: agent.as_str()}});
     match write {
@@ -36,7 +36,8 @@ pub(super) async fn pod(
             // With the version as a precondition only one task can be annotated, just as a pod can be bound only once.
             let mut metadata = metadata(task, agent);
             metadata["resourceVersion"] = json!(version);
-            api.patch(&name.name, &PatchParams::default(), &Patch::Merge(json!({"metadata": metadata}))).await.map(Some)
+            let patch = Patch::Merge(json!({"metadata": metadata}));
+            Ok(Some(api.patch(&name.name, &PatchParams::default(), &patch).await?.into_pod()))
         }
         PodWrite::Status(status) => {
             pods::patch_status(&client, name, uid, with_timestamps(status, &["lastTransitionTime"])).await
@@ -73,15 +74,22 @@ pub(super) async fn node(client: Client, name: &str, write: &NodeWrite) -> kube:
     }
 }
 
+/// Patches the object, since an update would erase the fields that this release does not know.
 pub(super) async fn claim_binding(client: Client, binding: &VolumeBinding) -> kube::Result<()> {
-    let params = PostParams::default();
+    let params = PatchParams::default();
+    // The version is a precondition: the object may have been bound since it was read.
+    let metadata =
+        |read: &ObjectMeta| json!({"resourceVersion": read.resource_version, "annotations": read.annotations});
     match binding {
         VolumeBinding::Volume(volume) => {
-            Api::all(client).replace(&volume.name_any(), &params, &**volume).await.map(drop)
+            let claim = volume.spec.as_ref().map(|spec| &spec.claim_ref);
+            let patch = Patch::Merge(json!({"metadata": metadata(&volume.metadata), "spec": {"claimRef": claim}}));
+            Api::<PersistentVolume>::all(client).patch(&volume.name_any(), &params, &patch).await.map(drop)
         }
         VolumeBinding::Claim(claim) => {
-            let claims = Api::namespaced(client, &claim.namespace().unwrap_or_default());
-            claims.replace(&claim.name_any(), &params, &**claim).await.map(drop)
+            let claims = Api::<PersistentVolumeClaim>::namespaced(client, &claim.namespace().unwrap_or_default());
+            let patch = Patch::Merge(json!({"metadata": metadata(&claim.metadata)}));
+            claims.patch(&claim.name_any(), &params, &patch).await.map(drop)
         }
     }
 }

@@ -93,7 +93,7 @@ fn is_complete(manifest: &PodBundle, termination: &Termination) -> bool {
     let timed_out = summary.is_some_and(|summary| summary.reason.as_deref() == Some("DeadlineExceeded"));
     // With no containers in its summary, the kubelet refused the pod before anything ran.
     let refused = summary.is_some_and(|summary| summary.containers.is_empty());
-    match manifest.pod().restart_policy() {
+    match manifest.pod().effective_restart_policy() {
         RestartPolicy::Always => timed_out,
         RestartPolicy::OnFailure => timed_out || termination.state == TaskState::TaskFinished,
         RestartPolicy::Never => timed_out || !refused,

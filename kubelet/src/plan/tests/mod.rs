@@ -1,6 +1,7 @@
 //! The planner against a simulated runtime: scenarios with exact times here, and seeded random ones in `random`.
 
 mod random;
+mod restart_rules;
 mod world;
 
 use std::sync::Arc;

@@ -357,8 +357,10 @@ impl World {
     fn check_start(&self, container: &str, sandbox: &SandboxId) {
         assert_eq!(self.running_id(container), None, "two instances of {container}");
         let is_side = self.pod.init_containers().iter().any(|init| init.name == container && is_sidecar(init));
-        if self.pod.restart_policy() == RestartPolicy::Never
-            && !is_side
+        let spec = self.pod.all_containers().find(|it| it.name == container);
+        let policy = spec.map_or(RestartPolicy::Never, |spec| self.pod.restart_policy().for_container(spec));
+        if policy == RestartPolicy::Never
+            && self.pod.all_containers().all(|it| it.restart_policy_rules.is_none())
             && !self.edited.iter().any(|it| it == container)
         {
             assert!(!self.has_run.iter().any(|it| it == container), "{container} runs again under Never");

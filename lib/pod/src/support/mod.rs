@@ -4,11 +4,13 @@
 mod table;
 #[cfg(test)]
 mod tests;
+mod unknown;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 
+pub use self::unknown::record_unknown_fields;
 use crate::field::{Field, collect_problems};
-use crate::{Problem, Quantity};
+use crate::{FieldPath, PodExt, Problem, Quantity};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Review {
@@ -24,7 +26,21 @@ pub fn review(pod: &Pod) -> Review {
 
 /// For a pod from an API server, with which more fields are supported.
 pub fn review_from_api_server(pod: &Pod) -> Review {
-    review_with(pod, true)
+    let mut review = review_with(pod, true);
+    let ephemeral = FieldPath::of(&["spec", "ephemeralContainers"]);
+    unknown::review_fields(pod, |path| !path.starts_with(&ephemeral), &mut review);
+    review
+}
+
+/// For an ephemeral container of the pod. Its refusals concern it alone, since the pod already runs.
+pub fn review_ephemeral(pod: &Pod, container: &Container) -> Review {
+    let spec = PodSpec { containers: vec![container.clone()], ..PodSpec::default() };
+    let mut review = review_with(&Pod { spec: Some(spec), ..Pod::default() }, true);
+    if let Some(index) = pod.pod_spec().ephemeral_containers.iter().flatten().position(|it| it.name == container.name) {
+        let own = FieldPath::of(&["spec", "ephemeralContainers"]).index(index);
+        unknown::review_fields(pod, |path| path.starts_with(&own), &mut review);
+    }
+    review
 }
 
 fn review_with(pod: &Pod, api_server: bool) -> Review {
@@ -44,7 +60,7 @@ fn review_with(pod: &Pod, api_server: bool) -> Review {
 type Names = &'static str;
 
 /// One type of the Kubernetes API. Each of its fields is in exactly one of the three lists.
-#[cfg_attr(not(test), expect(dead_code, reason = "the name and the plain fields are for the manual and its test"))]
+#[cfg_attr(not(test), expect(dead_code, reason = "the plain fields are for the manual and its test"))]
 struct ApiType {
     name: &'static str,
     supported: Names,
@@ -84,6 +100,10 @@ enum When {
 }
 
 fn walk(api_type: &ApiType, object: &Field, severity: Severity, api_server: bool) {
+    // A manifest's values have been validated already.
+    if api_server && severity == Severity::Refused {
+        unknown::refuse_values(api_type.name, object);
+    }
     let applies = |it: &&Unsupported| it.severity == severity && !(api_server && it.manifests_only);
     for exception in api_type.exceptions.iter().filter(applies) {
         for field in exception.fields.split_whitespace().filter_map(|name| object.non_empty(name)) {

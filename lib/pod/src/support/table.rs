@@ -2,10 +2,8 @@
 
 use super::When::{Is, IsNot, Keys, NotEmpty, Set, Unless};
 use super::{ApiType, Names, Severity, Unsupported, When};
-use crate::FieldPath;
 use crate::field::Field;
 
-const ALPHA: &str = "it is an alpha feature, which Kubernetes 1.34 also has turned off";
 const LINUX_ONLY: &str = "mesolet runs Linux containers only";
 const NO_CLAIMS: &str = "claims need an API server; use a hostPath or an emptyDir";
 const NO_DEVICES: &str = "mesolet assigns no devices";
@@ -34,10 +32,6 @@ impl ApiType {
     }
 }
 
-fn makes_sidecar(policy: &Field) -> bool {
-    policy.text() == "Always" && policy.path.starts_with(&FieldPath::of(&["spec", "initContainers"]))
-}
-
 fn is_device(resource: &str) -> bool {
     resource.starts_with("hugepages-") || resource.starts_with("nvidia.com/") || resource.to_lowercase().contains("gpu")
 }
@@ -52,7 +46,8 @@ fn is_address(field: &Field) -> bool {
 
 pub(super) static POD_SPEC: ApiType = ApiType {
     name: "PodSpec",
-    supported: "activeDeadlineSeconds dnsPolicy enableServiceLinks hostIPC hostNetwork hostPID hostname nodeName \
+    supported: "activeDeadlineSeconds dnsPolicy enableServiceLinks hostIPC hostNetwork hostPID hostname \
+                hostnameOverride nodeName \
                 nodeSelector overhead priority restartPolicy serviceAccount setHostnameAsFQDN shareProcessNamespace \
                 subdomain terminationGracePeriodSeconds",
     nested: &[
@@ -75,7 +70,6 @@ pub(super) static POD_SPEC: ApiType = ApiType {
         refused("runtimeClassName", Set, "every pod gets the runtime's default handler"),
         refused("resourceClaims", Set, NO_DEVICES),
         refused("schedulingGates", Set, "with no API server nothing could lift the gate").in_manifests(),
-        refused("hostnameOverride", Set, ALPHA),
         warned("serviceAccountName", IsNot(&["default"]), NO_TOKEN).in_manifests(),
         warned("automountServiceAccountToken", Is("true"), NO_TOKEN).in_manifests(),
         warned("readinessGates", Set, "with no API server nothing sets the condition, so the pod never becomes Ready")
@@ -94,7 +88,7 @@ pub(super) static POD_SPEC: ApiType = ApiType {
 
 static CONTAINER: ApiType = ApiType {
     name: "Container",
-    supported: "args command image imagePullPolicy name stdin stdinOnce terminationMessagePath \
+    supported: "args command image imagePullPolicy name restartPolicy stdin stdinOnce terminationMessagePath \
                 terminationMessagePolicy tty workingDir",
     nested: &[
         ("env", &VARIABLE),
@@ -107,18 +101,16 @@ static CONTAINER: ApiType = ApiType {
         ("livenessProbe", &PROBE),
         ("readinessProbe", &PROBE),
         ("startupProbe", &PROBE),
+        ("restartPolicyRules", &RESTART_RULE),
     ],
     exceptions: &[
         refused("volumeDevices", Set, NO_DEVICES),
-        refused("restartPolicyRules", Set, ALPHA),
-        warned(
-            "restartPolicy",
-            Unless("`Always` on an init container", makes_sidecar),
-            "Kubernetes 1.34 also goes by the pod's restartPolicy",
-        ),
         warned("resizePolicy", Set, "a task cannot grow, so a change of resources replaces the pod"),
     ],
 };
+
+static RESTART_RULE: ApiType = supported("ContainerRestartRule", "action", &[("exitCodes", &EXIT_CODES)]);
+static EXIT_CODES: ApiType = supported("ContainerRestartRuleOnExitCodes", "operator values", &[]);
 
 static VARIABLE: ApiType = supported("EnvVar", "name value", &[("valueFrom", &VARIABLE_SOURCE)]);
 
@@ -130,10 +122,12 @@ static VARIABLE_SOURCE: ApiType = ApiType {
         ("secretKeyRef", &KEY),
         ("fieldRef", &POD_FIELD),
         ("resourceFieldRef", &RESOURCE_FIELD),
+        ("fileKeyRef", &FILE_KEY),
     ],
-    exceptions: &[refused("fileKeyRef", Set, ALPHA)],
+    exceptions: &[],
 };
 
+static FILE_KEY: ApiType = supported("FileKeySelector", "key optional path volumeName", &[]);
 static KEY: ApiType = supported("KeySelector", "key name optional", &[]);
 static POD_FIELD: ApiType = supported("ObjectFieldSelector", "apiVersion fieldPath", &[]);
 static RESOURCE_FIELD: ApiType = supported("ResourceFieldSelector", "containerName divisor resource", &[]);
@@ -178,7 +172,7 @@ static CAPABILITIES: ApiType = supported("Capabilities", "drop", &[]).except(&[w
 static PROFILE: ApiType = supported("Profile", "localhostProfile type", &[]);
 
 static LIFECYCLE: ApiType = ApiType {
-    exceptions: &[refused("stopSignal", Set, ALPHA)],
+    exceptions: &[refused("stopSignal", Set, "a container gets the stop signal of its image")],
     ..supported("Lifecycle", "", &[("postStart", &HOOK), ("preStop", &HOOK)])
 };
 
@@ -249,7 +243,11 @@ static PROJECTION: ApiType = ApiType {
     nested: &[("configMap", &OBJECT_PROJECTION), ("secret", &OBJECT_PROJECTION), ("downwardAPI", &DOWNWARD_PROJECTION)],
     exceptions: &[
         refused("serviceAccountToken", Set, "only an API server can supply it").in_manifests(),
-        refused("clusterTrustBundle podCertificate", Set, "Kubernetes 1.34 also has it turned off"),
+        refused(
+            "clusterTrustBundle podCertificate",
+            Set,
+            "mesolet reads no trust bundles and requests no pod certificates",
+        ),
     ],
 };
 

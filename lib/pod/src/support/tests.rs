@@ -101,6 +101,19 @@ fn the_table_has_every_field_of_the_kubernetes_types_once() {
     compare(&table::POD_SPEC, &shape);
 }
 
+#[test]
+fn each_enumeration_is_a_field_of_the_table() {
+    fn has(api_type: &ApiType, name: &str, field: &str) -> bool {
+        let exceptions = api_type.exceptions.iter().map(|exception| exception.fields);
+        let mut fields = exceptions.chain([api_type.supported]).flat_map(str::split_whitespace);
+        (api_type.name == name && fields.any(|it| it == field))
+            || api_type.nested.iter().any(|(_, inner)| has(inner, name, field))
+    }
+    for (name, field, _) in unknown::ENUMERATIONS {
+        assert!(has(&table::POD_SPEC, name, field), "{name}.{field}");
+    }
+}
+
 fn render(api_type: &'static ApiType, seen: &mut Vec<&'static str>, page: &mut String) {
     if seen.contains(&api_type.name) {
         return;
@@ -170,7 +183,7 @@ fn each_unsupported_field_is_named() {
     }));
     let gpu = r#"spec.initContainers[1].resources.requests["a.io/gpu"]"#;
     assert_eq!(refusals, ["spec.hostUsers", "spec.containers[0].ports[0].hostIP", gpu, "spec.volumes[1].nfs"]);
-    assert_eq!(warnings, ["spec.priorityClassName", "spec.containers[0].restartPolicy"]);
+    assert_eq!(warnings, ["spec.priorityClassName"]);
 }
 
 #[test]

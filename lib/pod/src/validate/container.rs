@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::syntax::{DATA_KEY, DNS_LABEL, DNS_SUBDOMAIN, HEADER_NAME, NAME_PREFIX, PORT_NAME, UNPADDED, VARIABLE_NAME};
+use super::syntax::{
+    DATA_KEY, DNS_LABEL, DNS_SUBDOMAIN, HEADER_NAME, NAME_PREFIX, NO_PARENT_STEP, PORT_NAME, UNPADDED, VARIABLE_NAME,
+};
 use super::{all_containers, downward, resources, security, volumes};
 use crate::field::{Check, Field, unique};
 
@@ -40,7 +42,8 @@ fn check(container: &Field, spec: &Field) {
     container.get("imagePullPolicy").one_of(&["Always", "IfNotPresent", "Never"]);
     container.get("terminationMessagePolicy").one_of(&["File", "FallbackToLogsOnError"]);
     ports(&container.get("ports"));
-    environment(container);
+    environment(container, spec);
+    restart_rules(container);
     resources::check_container(container, spec);
     security::check_container(&container.get("securityContext"), spec);
     for (name, each) in PROBES.into_iter().filter_map(|name| Some((name, container.present(name)?))) {
@@ -75,13 +78,38 @@ fn distinct_host_ports<'a>(ports: impl Iterator<Item = Field<'a>>) {
     }
 }
 
-fn environment(container: &Field) {
+fn restart_rules(container: &Field) {
+    let (policy, rules) = (container.get("restartPolicy"), container.get("restartPolicyRules"));
+    policy.one_of(&["Always", "OnFailure", "Never"]);
+    policy.fail_if(policy.is_empty() && !rules.is_empty(), "is required with restartPolicyRules");
+    rules.fail_if(rules.items().count() > 20, "may have at most 20 rules");
+    for rule in rules.items() {
+        rule.required("action").one_of(&["Restart", "RestartAllContainers"]);
+        let Some(codes) = rule.required("exitCodes") else { continue };
+        codes.required("operator").one_of(&["In", "NotIn"]);
+        codes.get("values").fail_if(codes.each("values").count() > 255, "may have at most 255 exit codes");
+    }
+}
+
+fn env_file(selector: &Field, spec: &Field) {
+    selector.required("key").must_be(&VARIABLE_NAME);
+    selector.required("path").must_be(&NO_PARENT_STEP);
+    if let Some(name) = selector.required("volumeName") {
+        let volume = spec.each("volumes").find(|volume| volume.get("name").text() == name.text());
+        name.fail_if(!volume.is_some_and(|volume| volume.has("emptyDir")), "must name an emptyDir volume of the pod");
+    }
+}
+
+fn environment(container: &Field, spec: &Field) {
     for variable in container.each("env") {
         variable.required("name").must_be(&VARIABLE_NAME);
         let Some(source) = variable.present("valueFrom") else { continue };
         source.fail_if(!variable.get("value").is_empty(), "may not be set together with value");
         source.exactly_one_of(&["fieldRef", "resourceFieldRef", "configMapKeyRef", "secretKeyRef", "fileKeyRef"]);
         downward::check_variable(&source);
+        if let Some(selector) = source.present("fileKeyRef") {
+            env_file(&selector, spec);
+        }
         for selector in ["configMapKeyRef", "secretKeyRef"].into_iter().filter_map(|name| source.present(name)) {
             selector.required("name").must_be(&DNS_SUBDOMAIN);
             selector.required("key").must_be(&DATA_KEY);

@@ -1,4 +1,5 @@
-//! The rules by which the API server of Kubernetes 1.34 accepts a pod.
+//! The rules by which the API server of Kubernetes 1.34 accepts a pod, with the feature gates of the fields that
+//! mesolet supports turned on.
 //!
 //! Fields that mesolet always refuses, such as cloud disks, are checked only for their types and required subfields.
 //! `serviceAccountName` is not checked: with no API server it names nothing, and published manifests often leave a
@@ -68,6 +69,13 @@ fn spec(spec: &Field) {
 fn hostname_and_dns(spec: &Field) {
     spec.get("hostname").must_be(&DNS_LABEL);
     spec.get("subdomain").must_be(&DNS_LABEL);
+    if let Some(name) = spec.present("hostnameOverride") {
+        name.must_be(&DNS_SUBDOMAIN);
+        name.fail_if(name.text().len() > 64, "may have at most 64 characters");
+        for other in ["setHostnameAsFQDN", "hostNetwork"].into_iter().filter(|other| spec.get(other).is_true()) {
+            name.fail(format!("may not be set when {other} is true"));
+        }
+    }
     for alias in spec.each("hostAliases") {
         alias.get("ip").must_be(&IP_ADDRESS);
         alias.each("hostnames").for_each(|name| name.must_be(&DNS_SUBDOMAIN));

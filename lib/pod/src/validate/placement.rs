@@ -37,11 +37,15 @@ fn toleration(toleration: &Field) {
     toleration.non_empty("key").must_be(&QUALIFIED_NAME);
     toleration.non_empty("effect").one_of(&["NoSchedule", "PreferNoSchedule", "NoExecute"]);
     let operator = toleration.get("operator");
-    operator.one_of(&["", "Equal", "Exists"]);
+    operator.one_of(&["", "Equal", "Exists", "Lt", "Gt"]);
     if operator.text() == "Exists" {
         toleration.forbid("value", "when operator is Exists");
     } else if toleration.get("key").is_empty() {
         operator.fail("must be Exists when there is no key");
+    } else if matches!(operator.text(), "Lt" | "Gt") {
+        let value = toleration.get("value");
+        let is_integer = value.text().parse::<i64>().is_ok_and(|number| number.to_string() == value.text());
+        value.fail_if(!is_integer, "must be an integer with no leading zero when operator is Lt or Gt");
     } else {
         toleration.get("value").must_be(&LABEL_VALUE);
     }
