@@ -63,6 +63,10 @@ impl Kubelet {
         let crashes = Arc::new(Crashes::open(node.root_dir()));
         let metrics = Arc::<Metrics>::default();
         let runtime: Arc<dyn Runtime> = Arc::new(MeasuredRuntime { inner: runtime, metrics: metrics.clone() });
+        if let Some(cluster) = &cluster {
+            let metrics = metrics.clone();
+            cluster.connection.observe(move |call| metrics.record_api_call(call));
+        }
         cleanup::remove_other_incarnations(&node, runtime.as_ref()).await?;
         let cgroups = Arc::new(CgroupTree::open(&node, runtime.info().cgroup_driver, metrics.clone()).await?);
         let (node, reports) = (Arc::new(node), Arc::<ReportStore>::default());

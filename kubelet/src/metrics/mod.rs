@@ -3,6 +3,7 @@
 //! - `families`: their names and buckets. `text_format`: writes them for Prometheus.
 //! - `runtime`, `api_client`, `volumes`: what is recorded of the runtime, the API server and the pods' volumes.
 
+mod api_client;
 pub(crate) mod families;
 mod runtime;
 mod text_format;

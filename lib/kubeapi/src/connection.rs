@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use futures::{StreamExt, TryFutureExt, stream};
-use http::{Request, Response, StatusCode};
+use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyStream, StreamBody};
 use kube::client::Body;
 use kube::{Client, Config};
@@ -30,18 +30,35 @@ impl Rate {
     pub const UNLIMITED: Self = Self { per_second: 0.0, burst: 0 };
 }
 
+/// A call that has got its response's headers, or has failed.
+pub struct FinishedCall<'a> {
+    /// The API server's host and port.
+    pub host: &'a str,
+    pub method: &'a Method,
+    /// `None` if no response came.
+    pub status: Option<StatusCode>,
+    pub is_watch: bool,
+    /// The part of `took` in which it waited for the rate limit.
+    pub throttled: Duration,
+    pub took: Duration,
+}
+
+type Observer = Box<dyn Fn(&FinishedCall<'_>) + Send + Sync>;
+
 /// By default it has no credentials yet, and calls wait for them.
 #[derive(Clone, Default)]
 pub struct Connection {
     current: watch::Sender<Option<Upstream>>,
     relist: watch::Sender<()>,
     restored: watch::Sender<()>,
+    observer: watch::Sender<Option<Observer>>,
 }
 
 #[derive(Clone)]
 struct Upstream {
     client: Client,
     server: String,
+    host: String,
 }
 
 impl Connection {
@@ -54,8 +71,14 @@ impl Connection {
     /// Every client uses this configuration from its next call on.
     pub fn replace(&self, config: Config) -> Result<(), kube::Error> {
         let server = config.cluster_url.to_string();
-        self.current.send_replace(Some(Upstream { client: sockets::client(config)?, server }));
+        let host = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
+        self.current.send_replace(Some(Upstream { client: sockets::client(config)?, server, host }));
         Ok(())
+    }
+
+    /// Reports each later call of every client to `observer`, which replaces any earlier one.
+    pub fn observe(&self, observer: impl Fn(&FinishedCall<'_>) + Send + Sync + 'static) {
+        self.observer.send_replace(Some(Box::new(observer)));
     }
 
     /// Fails every open watch, so that it lists again. An API server whose etcd was restored accepts a watch from a
@@ -98,22 +121,28 @@ impl Connection {
     }
 
     async fn send(self, bucket: Arc<TokenBucket>, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        if !is_watch(&request)
-            && let Some(send_at) = bucket.take(Instant::now())
-        {
+        let (began, method, is_watch) = (Instant::now(), request.method().clone(), is_watch(&request));
+        if !is_watch && let Some(send_at) = bucket.take(began) {
             tokio::time::sleep_until(send_at).await;
         }
-        let call = format!("{} {}", request.method(), request.uri().path());
+        let (call, throttled) = (format!("{method} {}", request.uri().path()), began.elapsed());
         let mut current = self.current.subscribe();
         let answer = async {
             let upstream = current.wait_for(Option::is_some).await.ok().and_then(|upstream| upstream.clone());
-            let Upstream { client, server } = upstream.ok_or(CallFailure::NoCredentials)?;
+            let Upstream { client, server, .. } = upstream.ok_or(CallFailure::NoCredentials)?;
             match client.send(request).await {
                 Ok(answer) if answer.status() == StatusCode::UNAUTHORIZED => Err(CallFailure::Unauthorized { server }),
                 answer => answer.map_err(|cause| CallFailure::Transport { server, cause }),
             }
         };
         let answer = timeout(ANSWER_TIMEOUT, answer).await.unwrap_or(Err(CallFailure::Timeout(ANSWER_TIMEOUT)));
+        if let (Some(observer), Some(Upstream { host, .. })) = (&*self.observer.borrow(), &*self.current.borrow()) {
+            let status = match &answer {
+                Ok(answer) => Some(answer.status()),
+                Err(failure) => matches!(failure, CallFailure::Unauthorized { .. }).then_some(StatusCode::UNAUTHORIZED),
+            };
+            observer(&FinishedCall { host, method: &method, status, is_watch, throttled, took: began.elapsed() });
+        }
         answer.map_err(|failure| CallError { call, failure }.into())
     }
 }

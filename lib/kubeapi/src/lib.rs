@@ -22,7 +22,7 @@ mod tests;
 pub mod trace;
 mod watch;
 
-pub use connection::{Connection, Rate};
+pub use connection::{Connection, FinishedCall, Rate};
 pub use decoded_pod::DecodedPod;
 pub use errors::{explain, is_conflict_or_not_found, is_credential_failure, retry_transient, status_code};
 pub use watch::{Watched, is_older_version, resource_version_number, watch, watch_as, watch_pods};

@@ -98,3 +98,18 @@ async fn a_status_patch_that_meets_another_uid_finds_the_pod_gone() {
         assert_eq!(matches!(result, Ok(None)), is_gone);
     }
 }
+
+#[tokio::test]
+async fn an_observer_sees_each_call_with_its_status() {
+    let ((listener, connection), (sender, seen)) = (connect().await, std::sync::mpsc::channel());
+    connection.observe(move |call| sender.send((format!("{} {}", call.method, call.host), call.status)).unwrap());
+    let (pods, host) = (Api::<Pod>::default_namespaced(connection.client(Rate::UNLIMITED)), listener.local_addr());
+    for status in ["404 Not Found", "401 Unauthorized"] {
+        tokio::join!(answer(&listener, status, ""), pods.get("p")).1.unwrap_err();
+    }
+    drop(listener);
+    pods.get("p").await.unwrap_err();
+    let (call, statuses) = (format!("GET {}", host.unwrap()), [Some(404), Some(401), None]);
+    let seen = seen.try_iter().map(|(call, status)| (call, status.map(|status| status.as_u16())));
+    assert_eq!(Vec::from_iter(seen), statuses.map(|status| (call.clone(), status)));
+}

@@ -4,7 +4,7 @@ use mesolet_integration::{ControlPlane, Machine, wait_for};
 
 use super::client::{self, Client};
 
-pub(super) const ROUTES: [(&str, &str); 18] = [
+pub(super) const ROUTES: [(&str, &str); 19] = [
     ("GET", "/healthz"),
     ("GET", "/healthz/ping"),
     ("GET", "/pods"),
@@ -22,6 +22,7 @@ pub(super) const ROUTES: [(&str, &str); 18] = [
     ("GET", "/metrics/resource"),
     ("GET", "/metrics/probes"),
     ("GET", "/metrics/cadvisor"),
+    ("GET", "/metrics/slis"),
     ("GET", "/debug/pprof/profile?seconds=1"),
 ];
 

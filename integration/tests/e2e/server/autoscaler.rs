@@ -52,6 +52,14 @@ fn an_autoscaler_follows_real_usage(runtime: Runtime) {
         TcpStream::connect(address).unwrap();
         outcome.unwrap();
     });
+    machine.check("an executor's metrics have the time left on its certificates", || {
+        let page = cluster.kubectl(&["get", "--raw", "/api/v1/nodes/agent-1/proxy/metrics"]);
+        for purpose in ["client", "server"] {
+            let seconds =
+                super::stats::sample(&page, &[&format!("kubelet_certificate_manager_{purpose}_ttl_seconds ")]);
+            assert_eq!((seconds / 86400.0).round(), 30.0);
+        }
+    });
 }
 
 fn scales_with_the_load(cluster: &Cluster) {

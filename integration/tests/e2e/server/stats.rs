@@ -10,7 +10,7 @@ const MIB: f64 = (1 << 20) as f64;
 
 /// The value of the one sample whose line has all of `parts`, the first at its start.
 #[track_caller]
-fn sample(page: &str, parts: &[&str]) -> f64 {
+pub(super) fn sample(page: &str, parts: &[&str]) -> f64 {
     let mut lines =
         page.lines().filter(|line| line.starts_with(parts[0]) && parts.iter().all(|part| line.contains(part)));
     let (Some(line), None) = (lines.next(), lines.next()) else { panic!("not exactly one {parts:?} in\n{page}") };
@@ -61,10 +61,8 @@ pub(super) fn check(machine: &Machine, plane: &ControlPlane, admin: &Client) {
             sample(&resource, &["node_cpu_usage_seconds_total "]),
         ];
         assert!(0.0 < container && container <= whole && whole < node, "{resource}");
-        assert!(
-            resource.lines().all(|line| line.starts_with('#') || line.split(' ').count() == 3),
-            "a sample has no time"
-        );
+        let mut usage = resource.lines().filter(|line| !line.starts_with('#') && line.contains("_usage_"));
+        assert!(usage.all(|line| line.split(' ').count() == 3), "a sample has no time");
     });
 
     machine.check("cAdvisor's metrics are served, and their open port is on loopback only", || {
@@ -72,7 +70,14 @@ pub(super) fn check(machine: &Machine, plane: &ControlPlane, admin: &Client) {
         for page in [admin.text("/metrics/cadvisor"), on_loopback] {
             assert_eq!(of_busy(&page, "container_spec_cpu_quota{"), 10_000.0);
             assert!(of_busy(&page, "container_cpu_cfs_throttled_periods_total{") > 0.0);
-            assert!(sample(&page, &["container_network_transmit_bytes_total{", own[1], "eth0"]) >= 0.0);
+            assert!(in_memory.contains(&of_busy(&page, "container_memory_rss{")));
+            assert!(of_busy(&page, "container_processes{") >= 3.0);
+            let is_traffic = |line: &&str| line.starts_with("container_network_transmit_bytes_total{");
+            let traffic = Vec::from_iter(page.lines().filter(is_traffic).filter(|line| line.contains(own[1])));
+            assert!(
+                matches!(traffic[..], [line] if line.contains("eth0") && !line.contains("image=\"\"")),
+                "{traffic:?}"
+            );
         }
         assert!(http::get("10.200.0.1:4194", "/metrics").is_err(), "the open port is on loopback only");
     });
@@ -82,6 +87,9 @@ pub(super) fn check(machine: &Machine, plane: &ControlPlane, admin: &Client) {
         assert_eq!(sample(&page, &["kubelet_running_containers{", "\"running\""]), 2.0);
         assert_eq!(sample(&page, &["kubelet_started_containers_total{"]), 4.0);
         assert_eq!(sample(&page, &["kubelet_pod_start_duration_seconds_count"]), 3.0);
+        assert_eq!(sample(&page, &["volume_manager_total_volumes{", "empty-dir", "actual"]), 1.0);
+        assert!(sample(&page, &["kubelet_runtime_operations_total{", "\"start_container\""]) >= 4.0);
+        assert!(sample(&page, &["rest_client_requests_total{", "\"200\"", "PATCH"]) >= 3.0);
         assert!(sample(&page, &["process_resident_memory_bytes"]) > MIB);
     });
     machine.check("/metrics/probes counts probes", || {
