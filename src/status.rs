@@ -93,11 +93,17 @@ fn render(status: &StatusReport, rollout: BTreeMap<String, usize>, all: bool) ->
     let mut parts = vec![columns(&summary(overview, rollout))];
     if !agents.is_empty() {
         let mut agents = Vec::from_iter(agents);
-        agents.sort_by_key(|agent| agent.state);
+        agents.sort_by_key(|agent| (agent.state, agent.not_ready.is_none()));
         let hidden = agents.split_off(if all { agents.len() } else { agents.len().min(AGENTS_SHOWN) }).len();
-        let table = table(&["NODE", "STATE", "PODS", "CPUS", "MEMORY", "EXECUTOR"], agents.into_iter().map(agent_row));
+        let listed =
+            table(&["NODE", "STATE", "PODS", "CPUS", "MEMORY", "EXECUTOR"], agents.iter().copied().map(agent_row));
         let more = if hidden > 0 { format!("and {hidden} more; --all lists them\n") } else { String::new() };
-        parts.push(format!("{table}{more}{}\n", Style::Faint.paint("# mesolet   + other frameworks   . free")));
+        parts.push(format!("{listed}{more}{}\n", Style::Faint.paint("# mesolet   + other frameworks   . free")));
+        let why = |agent: &&AgentReport| Some(vec![plain(&agent.node), (Style::Warning, agent.not_ready.clone()?)]);
+        let not_ready = Vec::from_iter(agents.iter().filter_map(why));
+        if !not_ready.is_empty() {
+            parts.push(table(&["NOT READY", "WHY"], not_ready.into_iter()));
+        }
     }
     if let Some(first) = troubled.first() {
         let rows = troubled.iter().map(|PodReport { name, diagnosis, .. }| {

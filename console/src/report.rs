@@ -87,6 +87,8 @@ pub struct AgentReport {
     pub pods: usize,
     pub executor: Option<String>,
     pub executor_version: Option<String>,
+    /// Why its Node is not ready.
+    pub not_ready: Option<String>,
     pub resources: Allocation,
 }
 

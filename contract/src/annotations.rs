@@ -6,3 +6,7 @@ pub const TASK_ID: &str = "k8s.mesosphere.io/task-id";
 pub const AGENT_ID: &str = "k8s.mesosphere.io/agent-id";
 /// Written by a pod's owner: the names of container ports, with commas between, that get a host port from the offer.
 pub const OFFER_PORTS: &str = "k8s.mesosphere.io/offer-ports";
+/// On a Node: the ID of its executor, while it has one.
+pub const EXECUTOR_ID: &str = "k8s.mesosphere.io/executor-id";
+/// On a Node, from `mesolet node restart`: the ID of an executor that the scheduler is to shut down.
+pub const RESTART_EXECUTOR: &str = "k8s.mesosphere.io/restart-executor";

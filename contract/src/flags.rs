@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 use crate::{ExecutorOptions, NodeConfig};
 
 const KUBELET_PORT: &str = "kubelet-port";
+const FIXED_KUBELET_PORT: &str = "fixed-kubelet-port";
 /// The flags that an upgrade cannot change, besides those of the node and the runtime. The supervisor has already acted
 /// on them, or they have left network rules on the machine.
-const FIXED_FLAGS: [&str; 6] =
-    ["hang-timeout", "shutdown-fd", "temporary-root", KUBELET_PORT, "run-proxy", "install-routes"];
+const FIXED_FLAGS: [&str; 7] =
+    ["hang-timeout", "shutdown-fd", "temporary-root", KUBELET_PORT, FIXED_KUBELET_PORT, "run-proxy", "install-routes"];
 
 /// The kubelet's settings as they are sent and stored. An executor keeps those of the highest generation that it has
 /// seen, including any that only a newer program understands.
@@ -102,7 +103,9 @@ impl UpgradedArgs {
         merged.extend(wanted.clone().into_iter().filter(|(name, _)| !is_fixed(name)));
 
         let differs = |name: &String, other: &ArgsByFlag| normalize(name, &current) != normalize(name, other);
-        let unchangeable = fixed.iter().filter(|name| *name != KUBELET_PORT && differs(name, &wanted));
+        // The port is given to each executor at its launch, and is not among `wanted`.
+        let is_port = |name: &str| [KUBELET_PORT, FIXED_KUBELET_PORT].contains(&name);
+        let unchangeable = fixed.iter().filter(|name| !is_port(name) && differs(name, &wanted));
         Self {
             unchangeable: unchangeable.map(|name| format!("--{name}")).collect(),
             differ: current.keys().chain(merged.keys()).any(|name| differs(name, &merged)),

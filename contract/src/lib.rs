@@ -15,6 +15,7 @@
 //! | `node_config`, `flags` | scheduler | A node's settings, and their form on the wire. |
 //! | `message` | both | Framework messages: pod updates, upgrade requests, and their responses. |
 //! | [`digest`] | both | The SHA-256 that identifies a binary. |
+//! | [`start`] | scheduler | The task that gives a node its kubelet. |
 //! | [`sweep`] | scheduler | The task that clears a node after a dead executor. |
 //! | [`identity`] | both | The messages by which a node gets its certificates. |
 //! | `status`, `summary` | executor | A pod's status, as a `TaskStatus`. |
@@ -39,6 +40,7 @@ mod program;
 mod redact;
 mod requests;
 pub mod sandbox;
+pub mod start;
 mod status;
 mod summary;
 pub mod sweep;
@@ -51,7 +53,7 @@ pub use envelope::{Envelope, SecretPolicy, task_info};
 pub use executor::{DEFAULT_EXECUTOR_CPUS, DEFAULT_EXECUTOR_MEM, ExecutorSpec, node_name, sandbox_path};
 pub use flags::{EncodedKubeletConfig, InvalidSetting, UpgradedArgs};
 pub use message::{ExecutorResponse, Origin, Release, Request, UpgradeState, UpgradeStatus};
-pub use node_config::{ExecutorOptions, NodeConfig};
+pub use node_config::{DEFAULT_KUBELET_PORT, ExecutorOptions, NodeConfig};
 pub use program::{Artifact, Program, fetch_check_failure, is_fetch_check_failure};
 pub use redact::Redactor;
 pub use requests::{BadOfferPort, DefaultRequests, OfferedPorts, TaskRequests};

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use mesolet_config::{ClusterNetworkOptions, KubeletConfig, NodeOptions, RuntimeOptions, settings};
 
+/// Upstream's port, which Prometheus and others dial without asking the Node.
+pub const DEFAULT_KUBELET_PORT: u16 = 10250;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeConfig {
     /// Sent as the executor's command line.
@@ -29,9 +32,12 @@ settings! {
         /// Be a node of the cluster with this API server; the scheduler supplies the certificates
         #[flag(value_name = "URL", conflicts_with = "hostname-override")]
         api_server: Option<String>,
-        /// Where the API server and the scheduler reach the kubelet
+        /// The kubelet's port if 10250 is in use, or is one that Mesos may give to a task
         #[flag(value_name = "PORT", range = 1..=65535)]
-        kubelet_port: u16 = 10250,
+        kubelet_port: u16 = DEFAULT_KUBELET_PORT,
+        /// Use --kubelet-port even if 10250 is free
+        #[flag(switch)]
+        fixed_kubelet_port: bool,
         /// Fail a task whose pod is not seen to be bound to it within this long
         bind_timeout: Duration = Duration::from_mins(5),
         /// Run no pod: remove what an earlier executor left on the node, say so through the task, and exit

@@ -3,8 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use mesolet_contract::node_name;
+use mesolet_contract::{DEFAULT_KUBELET_PORT, node_name};
 use mesolet_proto::client::{self, ClientEvent, ExecutorClient};
+use mesolet_proto::resources::{PORTS, Resources};
 use mesolet_proto::v1::executor::event::{Subscribed, Type};
 use mesolet_proto::v1::executor::{self, call};
 use mesolet_proto::v1::framework_info::capability;
@@ -122,7 +123,9 @@ fn subscribed(Subscribed { executor_info, framework_info, agent_info, .. }: &Sub
     let (agent, executor) = (cpu_and_memory(&agent_info.resources), cpu_and_memory(&executor_info.resources));
     let (hostname, resources) = (agent_info.hostname.clone(), AgentResources { agent, executor });
     let capabilities = FrameworkCapabilities { partition_aware: has(capability::Type::PartitionAware) };
-    AgentEvent::Subscribed(NodeInfo { node_name, hostname, resources }, capabilities)
+    let ports = Resources::from(&agent_info.resources[..]).ranges(PORTS);
+    let declares_kubelet_port = Some(ports.contains(DEFAULT_KUBELET_PORT.into()));
+    AgentEvent::Subscribed(NodeInfo { node_name, hostname, resources, declares_kubelet_port }, capabilities)
 }
 
 /// The agent drops a staging task that SUBSCRIBE does not list. It reads only the ID, so the pod is not sent back.

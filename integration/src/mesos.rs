@@ -125,13 +125,15 @@ impl Mesos<'_> {
         }
     }
 
-    /// Every task that the master knows: live, unreachable, then completed.
+    /// Every task that the master knows: live, unreachable, then completed. It leaves out those that only start a
+    /// kubelet.
     pub fn tasks(&self) -> Vec<Value> {
         let lists = self.query("GET_TASKS");
         ["tasks", "unreachable_tasks", "completed_tasks"]
             .iter()
             .filter_map(|list| lists[list].as_array())
             .flatten()
+            .filter(|task| task["name"] != "mesolet-start")
             .cloned()
             .collect()
     }

@@ -54,6 +54,9 @@ pub(crate) fn log_notice(notice: &Notice) {
             }
         }
         Notice::FetchCheckFailed(node, cause) => warn!(%node, "the executor did not start: {cause}"),
+        Notice::StartEnded(node, None) => info!(%node, "its kubelet has started"),
+        Notice::StartEnded(node, Some(why)) => warn!(%node, "its kubelet did not start: {}", printable(why)),
+        Notice::ExecutorShutDown(node) => info!(%node, "shutting its executor down"),
         Notice::SweepEnded(node, None) => info!(%node, "nothing is left of its dead executor"),
         Notice::SweepEnded(node, Some(why)) => warn!(%node, "cannot clean up after its executor: {}", printable(why)),
         Notice::Adopted(launch) => info!(task = %launch.task, "taken over from an earlier scheduler"),

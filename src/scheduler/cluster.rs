@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use mesolet_contract::DEFAULT_KUBELET_PORT;
 use mesolet_daemon::duration;
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_scheduler::{AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, Framework, VolumeOptions};
@@ -21,7 +22,7 @@ pub(super) struct Options {
     /// Which agents become Nodes, by attribute or label, like rack=a,class!=db,ssd,!legacy [default: all]
     #[arg(long, value_name = "RULES", requires = "kubeconfig")]
     agent_selector: Option<AgentSelector>,
-    /// The port of every kubelet [default: one from each agent's offer]
+    /// The port of every kubelet [default: 10250 where that is free, or else one from the agent's offer]
     #[arg(long, value_name = "PORT", requires = "kubeconfig", value_parser = clap::value_parser!(u16).range(1..))]
     kubelet_port: Option<u16>,
     /// The API server's address as agents reach it [default: the kubeconfig's]
@@ -48,11 +49,12 @@ fn lifetime(text: &str) -> Result<Duration> {
 }
 
 impl Options {
-    /// `None` with no `--kubeconfig`. Tells the framework's executors where the API server is.
+    /// `None` with no `--kubeconfig`. Gives the framework's executors the settings that make them nodes.
     pub(super) async fn connect(
         self,
         framework: &mut Framework,
         needs_kube_proxy_permissions: bool,
+        keep_executors: bool,
     ) -> Result<Option<ClusterOptions>> {
         let Some(path) = self.kubeconfig else { return Ok(None) };
         let config = kubeconfig::load(&path).await?;
@@ -61,7 +63,12 @@ impl Options {
             server.starts_with("https://"),
             "nodes log in with certificates, so they need an https:// address, not {server:?}; see --advertise-api-server"
         );
-        framework.node_config.executor.api_server = Some(server.trim_end_matches('/').to_owned());
+        let executor = &mut framework.node_config.executor;
+        executor.api_server = Some(server.trim_end_matches('/').to_owned());
+        executor.fixed_kubelet_port = self.kubelet_port.is_some_and(|port| port != DEFAULT_KUBELET_PORT);
+        if keep_executors {
+            executor.suicide_timeout = Duration::ZERO;
+        }
         let server_authorities = CertificateOptions::authorities(&config);
         let client_authorities = match &self.kubelet_client_ca_file {
             Some(file) => {
@@ -89,6 +96,7 @@ impl Options {
             scheduler_name: self.scheduler_name,
             agent_selector: self.agent_selector.unwrap_or_default(),
             kubelet_port: self.kubelet_port,
+            keep_executors,
             namespace: self.namespace,
             rate: Rate { per_second: self.api_qps.into(), burst: self.api_qps.saturating_mul(2) },
         }))

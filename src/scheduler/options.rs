@@ -56,7 +56,8 @@ pub(crate) struct Options {
     /// Count a pod as ended once its agent has been unreachable for this long, though it may still run; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration::parse)]
     pub(super) unreachable_timeout: Duration,
-    /// An executor with no task exits after this long; 0 for never [default: 20m]
+    /// Start executors only for pods, and let one with no pod exit after this long; 0 for never [default: 20m; with
+    /// --kubeconfig, every Node keeps an executor]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     pub(super) executor_suicide_timeout: Option<Duration>,
     /// An executor that has lost its agent stops its pods after this long [default: the agent's recovery timeout]

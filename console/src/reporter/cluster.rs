@@ -119,7 +119,7 @@ impl ClusterReport {
 fn all_agents(known: Vec<AgentSnapshot>, pods: &[(Amount, PodSnapshot)], master: Option<&mut MasterListing>) -> Agents {
     let blank = |id: &String, node, state| {
         let (id, resources) = (id.clone(), <_>::default());
-        AgentReport { id, node, state, pods: 0, executor: None, executor_version: None, resources }
+        AgentReport { id, node, state, pods: 0, executor: None, executor_version: None, not_ready: None, resources }
     };
     let mut agents = BTreeMap::from_iter(known.into_iter().map(|agent| {
         let state = match (agent.listed, &master) {
@@ -129,8 +129,12 @@ fn all_agents(known: Vec<AgentSnapshot>, pods: &[(Amount, PodSnapshot)], master:
         };
         let (executor, ours) = agent.executor.map(|(id, share)| (id, Amount::of(&share))).unzip();
         let usage = Usage { total: Amount::of(&agent.total), ours: ours.unwrap_or_default(), ..Usage::default() };
-        let report =
-            AgentReport { executor, executor_version: agent.executor_version, ..blank(&agent.id, agent.node, state) };
+        let report = AgentReport {
+            executor,
+            executor_version: agent.executor_version,
+            not_ready: agent.not_ready,
+            ..blank(&agent.id, agent.node, state)
+        };
         (agent.id, (report, usage))
     }));
     for (demand, pod) in pods {

@@ -146,6 +146,7 @@ mod tests {
             pods: number,
             executor: None,
             executor_version: None,
+            not_ready: None,
             resources: <_>::default(),
         }));
         let page = from_value::<Search>(search).unwrap().run(&agents, |agent| agent.state.to_string())?;

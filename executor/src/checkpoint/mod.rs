@@ -161,6 +161,9 @@ pub(crate) struct NodeInfo {
     pub(crate) hostname: String,
     #[serde(rename = "cadvisor")]
     pub(crate) resources: AgentResources,
+    /// Whether the agent's `ports` resource includes 10250. `None` in a checkpoint of mesolet 0.2.0 or earlier.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) declares_kubelet_port: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

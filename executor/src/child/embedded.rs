@@ -16,12 +16,12 @@ use mesolet_kubelet::{
     ServerParts, sweep,
 };
 use mesolet_podsource::{Source, Update};
-use tokio::net::TcpListener;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::{broadcast, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, warn};
 
+use super::port::{KubeletPorts, ListenError};
 use crate::checkpoint::Checkpoint;
 use crate::cluster::ClusterInputs;
 use crate::mounts;
@@ -47,8 +47,8 @@ pub(super) enum StartError {
     /// Found before the kubelet was started, by the supervisor or while the child was built.
     #[error("{message}")]
     Fatal { message: String },
-    #[error("the kubelet cannot listen on port {port}: {error}; free it, or see the scheduler's --kubelet-port")]
-    Listen { port: u16, error: io::Error },
+    #[error(transparent)]
+    Listen(#[from] ListenError),
     #[error(transparent)]
     Runtime(#[from] mesolet_runtime::Error),
     #[error(transparent)]
@@ -65,8 +65,9 @@ pub(super) struct KubeletInputs {
     pub(super) runtime: RuntimeOptions,
     pub(super) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(super) machine: watch::Receiver<MachineInfo>,
-    /// The kubelet starts once this holds the node's names. The child sets it when the machine and the settings are
-    /// known, and a warden is ready.
+    pub(super) ports: watch::Receiver<KubeletPorts>,
+    /// The kubelet starts once this holds the node's names. The child sets it when the machine, the ports and the
+    /// settings are known, and a warden is ready.
     pub(super) start_gate: watch::Receiver<Option<NodeNames>>,
     /// Pods may already be running, so a failed start is retried instead of failing their tasks.
     pub(super) recovering: bool,
@@ -90,6 +91,7 @@ pub(super) struct Running {
 }
 
 pub(super) enum KubeletEvent {
+    Started,
     Notice(KubeletNotice),
     Report(Arc<PodReport>),
     /// No pod runs, and none will.
@@ -119,7 +121,10 @@ impl EmbeddedKubelet {
         loop {
             match self {
                 Self::Starting(starting) => match starting.await {
-                    Ok(Ok(running)) => *self = Self::Running(running),
+                    Ok(Ok(running)) => {
+                        *self = Self::Running(running);
+                        return KubeletEvent::Started;
+                    }
                     Ok(Err(error)) => {
                         *self = Self::Absent;
                         return KubeletEvent::FatalError(error);
@@ -203,11 +208,12 @@ async fn try_start(inputs: &mut KubeletInputs) -> Result<Running, StartError> {
     let mut node = inputs.node.clone();
     node.name = inputs.start_gate.wait_for(Option::is_some).await?.clone().map_or(node.name, |names| names.node);
     let (mut sources, mut cluster, mut server, mut network) = (vec![Source::Mesos], None, None, None);
-    if let Some(ClusterInputs { api, tls, network: cluster_network }) = inputs.cluster.clone() {
+    if let Some(ClusterInputs { mut api, tls, network: cluster_network }) = inputs.cluster.clone() {
         // Listens on every address, because behind NAT the node's IP is on no interface.
         let any = if node.ip.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
-        let port = api.kubelet_port;
-        let listener = TcpListener::bind((any, port)).await.map_err(|error| StartError::Listen { port, error })?;
+        let ports = *inputs.ports.borrow();
+        let (listener, port) = ports.listen(any).await?;
+        api.kubelet_port = port;
         sources.push(Source::ApiServer);
         (cluster, server, network) = (Some(api), Some(ServerParts { listener, tls }), Some(cluster_network));
     }

@@ -1,10 +1,11 @@
 //! The child process: an event loop that feeds the task table and executes its actions.
 //!
 //! - `start` builds it from the checkpoint, and `unrecoverable` ends the tasks whose checkpoint is damaged.
-//! - `embedded` runs the kubelet, which gets its pods from `pods` and its settings from `settings`.
+//! - `embedded` runs the kubelet, which gets its pods from `pods`, its settings from `settings` and its port from `port`.
 
 mod embedded;
 mod pods;
+mod port;
 mod settings;
 mod start;
 mod unrecoverable;
@@ -21,6 +22,7 @@ use mesolet_kubelet::{Crashes, KubeletNotice, MachineInfo, PodReport};
 use mesolet_proto::v1::{TaskInfo, TaskState};
 use nix::sys::resource::{Resource, setrlimit};
 use pods::TaskPods;
+use port::KubeletPorts;
 use settings::CurrentSettings;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -68,6 +70,7 @@ struct Child {
     bind_timeout: Option<Duration>,
     cluster: Option<ClusterClient>,
     machine: watch::Sender<MachineInfo>,
+    ports: watch::Sender<KubeletPorts>,
     /// Holds the node's names once the kubelet and the API server's watch may start. See [`Self::sync_node_state`].
     start_gate: watch::Sender<Option<NodeNames>>,
     /// Pods may start only once a warden is running, to kill them if the executor dies.
@@ -86,7 +89,8 @@ pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover:
         default_hook(panic);
         std::process::exit(101);
     }));
-    if let Err(error) = cgroups::leave(&environment.container) {
+    let left_cgroups = cgroups::leave(&environment.container);
+    if let Err(error) = &left_cgroups {
         warn!("the kubelet stays under the limits of Mesos's cgroups, since it cannot leave them: {error}");
     }
     // A core file would hold Secrets, and be written to the sandbox.
@@ -100,7 +104,8 @@ pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover:
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let exit = runtime.block_on(async {
             let socket = UnixStream::from_std(socket)?;
-            let child = Child::new(options, environment, handover, sweep_status)?;
+            let ports = KubeletPorts::new(options, left_cgroups.is_ok());
+            let child = Child::new(options, environment, handover, sweep_status, ports)?;
             Ok::<_, Error>(child.serve(socket, options.hang_timeout).await)
         });
         runtime.shutdown_background();
@@ -269,10 +274,14 @@ impl Child {
         let (Some(machine), Some(node_info)) = (machine, &self.node_info) else { return };
         self.machine.send_if_modified(|known| std::mem::replace(known, machine) != machine);
         // With an API server the kubelet reads some settings only as it starts, so it waits for the first task's.
-        let configured = self.cluster.is_none() || self.kubelet_settings.applied().is_some();
+        let configured = self.cluster.is_none()
+            || (self.kubelet_settings.applied().is_some() && node_info.declares_kubelet_port.is_some());
         if self.warden_ready && configured && self.start_gate.borrow().is_none() {
             let node = self.name_override.as_ref().unwrap_or(&node_info.node_name).trim().to_lowercase();
             let names = NodeNames { node, hostname: node_info.hostname.clone(), ip: self.agent_ip };
+            if node_info.declares_kubelet_port == Some(true) {
+                self.ports.send_modify(|ports| *ports = ports.only_given());
+            }
             self.start_gate.send_replace(Some(names));
         }
     }
@@ -322,6 +331,9 @@ impl Child {
             let status = self.sweep_status.clone().filter(|_| sweep::is_task(&task.task_id));
             return Event::LaunchAfterSweep(task.task_id, status);
         }
+        if mesolet_contract::start::is_task(&task.task_id) {
+            return self.handle_start_task(task);
+        }
         let id = task.task_id.as_str().parse::<mesolet_contract::TaskId>().ok();
         let uid = id.as_ref().map(|id| id.uid());
         if let Some(reason) = uid.and_then(|uid| self.crashes.quarantine_reason(uid)) {
@@ -333,6 +345,16 @@ impl Child {
         match crash::sync_scope(uid.map_or("", |uid| uid.as_str()), accept) {
             Ok(pod) => Event::Launch(task.task_id, pod),
             Err(rejection) => Event::Rejected(task.task_id, rejection.to_string()),
+        }
+    }
+
+    fn handle_start_task(&mut self, task: TaskInfo) -> Event {
+        let applied = mesolet_contract::start::Data::decode(task.data())
+            .map_err(|error| error.to_string())
+            .and_then(|data| self.kubelet_settings.apply(&data.settings).map_err(|error| error.to_string()));
+        match applied {
+            Ok(()) => Event::LaunchStartTask(task.task_id),
+            Err(message) => Event::Rejected(task.task_id, message),
         }
     }
 
@@ -368,6 +390,7 @@ impl Child {
 
     fn handle_kubelet_event(&mut self, event: KubeletEvent) {
         match event {
+            KubeletEvent::Started => self.events.push_back(Event::KubeletStarted),
             KubeletEvent::Notice(notice) => self.write_notice(&notice),
             KubeletEvent::Report(report) => self.handle_report(&report),
             KubeletEvent::FatalError(fatal_error) => {

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 
 use super::embedded::{EmbeddedKubelet, KubeletInputs};
 use super::pods::TaskPods;
+use super::port::KubeletPorts;
 use super::settings::CurrentSettings;
 use super::unrecoverable::UnrecoverableTasks;
 use super::{Child, now};
@@ -36,6 +37,7 @@ impl Child {
         mut environment: Environment,
         handover: &Handover,
         sweep_status: Option<StatusUpdate>,
+        ports: KubeletPorts,
     ) -> Result<Self, Error> {
         if let Some((directory, socket)) =
             handover.agent_socket_directory.zip(environment.client.domain_socket.as_mut())
@@ -91,7 +93,7 @@ impl Child {
         let mut outputs = Outputs::new(&descriptor_path(handover.sandbox), is_started);
         tasks.keys().filter(|id| is_started(id) && pods.wants_output(id)).for_each(|id| outputs.open(id));
 
-        let runtime = options.runtime.clone();
+        let (runtime, ports) = (options.runtime.clone(), watch::Sender::new(ports));
         let kubelet = match (fatal_error, node) {
             _ if sweep_status.is_some() => EmbeddedKubelet::Absent,
             (None, Some(node)) => {
@@ -101,8 +103,9 @@ impl Child {
                 // it, the kubelet starts only when one more crash would not be the sixth.
                 let crash_loop_delay = crashes.time_until_fewer_than(CRASH_LOOP_THRESHOLD - 1, CRASH_WINDOW);
                 let delay = if handover.supports_crash_attribution { Duration::ZERO } else { crash_loop_delay };
-                let cluster = cluster_inputs;
-                let inputs = KubeletInputs { node, runtime, settings, machine, start_gate, recovering, cluster, delay };
+                let (cluster, ports) = (cluster_inputs, ports.subscribe());
+                let inputs =
+                    KubeletInputs { node, runtime, settings, machine, ports, start_gate, recovering, cluster, delay };
                 EmbeddedKubelet::start(inputs)
             }
             (fatal_error, node) => {
@@ -138,6 +141,7 @@ impl Child {
             outputs,
             kubelet,
             machine,
+            ports,
             start_gate,
         })
     }

@@ -50,6 +50,9 @@ pub(crate) enum Event {
     Rejected(TaskId, String),
     /// A launch at an executor that runs with `--sweep`, with its terminal status if it is the sweep task.
     LaunchAfterSweep(TaskId, Option<StatusUpdate>),
+    /// The launch of a [start task](mesolet_contract::start).
+    LaunchStartTask(TaskId),
+    KubeletStarted,
     /// With the grace period of the kill policy, if there is one.
     Kill(TaskId, Option<Duration>),
     /// The API server has the pod on this node, for this task.
@@ -101,6 +104,10 @@ pub(crate) struct TaskTable {
     capabilities: FrameworkCapabilities,
     tasks: BTreeMap<TaskId, Task>,
     completed: VecDeque<TaskId>,
+    /// The start tasks that wait for the kubelet. They get no status before their last, so the agent drops any that a
+    /// restarted child has forgotten.
+    start_tasks: Vec<TaskId>,
+    kubelet_started: bool,
     /// The pods that the kubelet has not reported gone, and the task of each.
     pods: BTreeMap<PodUid, TaskId>,
     connection: AgentConnection,
@@ -141,6 +148,8 @@ impl TaskTable {
             relist_at: None,
             tasks: recovered,
             completed: VecDeque::new(),
+            start_tasks: Vec::new(),
+            kubelet_started: false,
             pods,
             connection: disconnected_since.map_or(AgentConnection::Connecting(now.since_boot), AgentConnection::Down),
             state: ExecutorState::Serving,
@@ -229,6 +238,8 @@ impl TaskTable {
                 self.end_at_launch(id, terminal.unwrap_or_else(|| self.status_while_exiting()));
                 self.begin_shutdown(ShutdownCause::Swept);
             }
+            Event::LaunchStartTask(id) => self.start_tasks.push(id),
+            Event::KubeletStarted => self.kubelet_started = true,
             Event::Kill(id, grace) => self.handle_kill(&id, grace),
             Event::Bound(id) => {
                 if let Some(Task { phase: TaskPhase::Queued(pod), .. }) = self.tasks.get_mut(&id) {
@@ -257,6 +268,7 @@ impl TaskTable {
             }
             Event::Disconnected | Event::Tick => {}
         }
+        self.end_start_tasks();
         self.fail_expired_binds();
         self.relist_if_overdue();
         self.advance_shutdown();
@@ -280,12 +292,27 @@ impl TaskTable {
         }
     }
 
-    fn launch_rejection(&self, pod: &TaskPod) -> Option<StatusUpdate> {
-        if let Some(fatal_error) = &self.fatal_error {
-            return Some(StatusUpdate::new(TaskState::TaskFailed, fatal_error));
+    /// The status of any new task, if the executor can take none.
+    fn rejection_of_any_task(&self) -> Option<StatusUpdate> {
+        match &self.fatal_error {
+            Some(fatal_error) => Some(StatusUpdate::new(TaskState::TaskFailed, fatal_error)),
+            None => (self.state != ExecutorState::Serving).then(|| self.status_while_exiting()),
         }
-        if self.state != ExecutorState::Serving {
-            return Some(self.status_while_exiting());
+    }
+
+    fn end_start_tasks(&mut self) {
+        while !self.start_tasks.is_empty() {
+            let started =
+                || self.kubelet_started.then(|| StatusUpdate::new(TaskState::TaskFinished, "the kubelet runs"));
+            let Some(terminal) = self.rejection_of_any_task().or_else(started) else { return };
+            let id = self.start_tasks.remove(0);
+            self.end_at_launch(id, terminal);
+        }
+    }
+
+    fn launch_rejection(&self, pod: &TaskPod) -> Option<StatusUpdate> {
+        if let Some(terminal) = self.rejection_of_any_task() {
+            return Some(terminal);
         }
         let (other, _) = self.tasks.iter().find(|(_, task)| task.pod().is_some_and(|other| other.uid == pod.uid))?;
         Some(StatusUpdate::new(TaskState::TaskFailed, format!("the pod already runs here, as task {other}")))

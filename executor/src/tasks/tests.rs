@@ -437,3 +437,21 @@ fn the_idle_timer_begins_only_when_the_last_finished_pod_is_deleted() {
     table.handle_event(at(9000), Event::HasApiPods(false));
     assert_eq!(table.deadline(), Some(seconds(9600)));
 }
+
+#[test]
+fn a_start_task_ends_once_the_kubelet_runs_or_cannot_run() {
+    for (event, state, shutdown_cause) in [
+        (Event::KubeletStarted, TaskFinished, None),
+        (Event::FatalError("no runtime".into()), TaskFailed, Some(ShutdownCause::FatalError)),
+        (Event::ShutDown(ShutdownCause::Drained), TaskDropped, Some(ShutdownCause::Drained)),
+        (Event::Kill("start".into(), None), TaskKilled, None),
+    ] {
+        let mut world = World::new(TIMEOUTS);
+        world.apply(Event::LaunchStartTask("start".into()));
+        assert!(world.statuses.is_empty());
+        world.apply(event);
+        world.apply(Event::KubeletStarted);
+        let states = Vec::from_iter(world.statuses.values().flatten().map(TaskStatus::state));
+        assert_eq!((states, world.shutdown_cause), (vec![state], shutdown_cause));
+    }
+}

@@ -1,7 +1,7 @@
 //! The kubelet as a node of a Kubernetes cluster. A running pod depends on nothing here: while the API server is
 //! unreachable, reads fail or come from a cache, and writes are retried.
 //!
-//! - `node`: the Node's status and Lease.
+//! - `node`: the Node's status and Lease. `csi_node`: its CSINode.
 //! - `status`: each pod's status and final deletion. `mirror`: the same for pods from other sources.
 //! - `objects`: a pod's ConfigMaps, Secrets, Services and claims. `cache`: the watches behind the first three.
 //! - `tokens`: a pod's service-account tokens.
@@ -9,6 +9,7 @@
 
 pub(crate) mod addresses;
 mod cache;
+mod csi_node;
 mod mirror;
 mod node;
 mod objects;

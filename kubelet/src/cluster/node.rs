@@ -82,7 +82,23 @@ pub(super) async fn sync(state: &NodeStatusInputs, cluster: &Cluster, recorder: 
     };
     let writer =
         StatusWriter { state, cluster, api: &api, relisted: &relisted, last_write: None, runtime_down_since: None };
-    tokio::join!(follow, renew_lease(state, cluster, watched.clone()), writer.run(watched, record_event));
+    let csi_node = keep_csi_node(state, cluster, watched.clone());
+    tokio::join!(follow, renew_lease(state, cluster, watched.clone()), csi_node, writer.run(watched, record_event));
+}
+
+async fn keep_csi_node(state: &NodeStatusInputs, cluster: &Cluster, mut watched: watch::Receiver<WatchedNode>) {
+    while let Ok(Some(uid)) = watched.wait_for(|node| node.uid().is_some()).await.map(|node| node.uid()) {
+        // Checking again restores one that was deleted, or lost in a restore of etcd.
+        let check = async {
+            super::csi_node::ensure(&cluster.client, &state.node.name, &uid).await;
+            sleep(REPORT_PERIOD).await;
+        };
+        let node_replaced = async { watched.wait_for(|node| node.uid().as_ref() != Some(&uid)).await.is_ok() };
+        tokio::select! {
+            () = check => {}
+            true = node_replaced => {}
+        }
+    }
 }
 
 async fn renew_lease(state: &NodeStatusInputs, cluster: &Cluster, mut watched: watch::Receiver<WatchedNode>) {

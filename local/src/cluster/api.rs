@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use mesolet_controlplane::Addon;
 use mesolet_daemon::{http, tls};
 use reqwest::StatusCode;
@@ -25,29 +26,49 @@ pub(super) enum RequestError {
 }
 
 /// Whether pods can run on a Node.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum NodeReadiness {
     Ready,
-    NotReady,
+    /// With the message of its `Ready` condition.
+    NotReady(String),
+    /// Its status is that of a kubelet from before its host started.
+    Stale,
+    Tainted,
     NoPodCidr,
 }
 
 impl NodeReadiness {
-    fn of(node: &Value) -> Self {
-        let ready = items(&node["status"]["conditions"]).any(|it| it["type"] == "Ready" && it["status"] == "True");
-        let tainted = items(&node["spec"]["taints"]).any(|it| NOT_READY_TAINTS.iter().any(|&key| it["key"] == key));
-        match node["spec"]["podCIDR"] {
-            _ if !ready || tainted => Self::NotReady,
-            Value::Null => Self::NoPodCidr,
-            _ => Self::Ready,
+    fn of(node: &Value, host_started: Option<Timestamp>) -> Self {
+        let ready = items(&node["status"]["conditions"]).find(|it| it["type"] == "Ready").unwrap_or(&Value::Null);
+        let heartbeat = ready["lastHeartbeatTime"].as_str().and_then(|time| time.parse::<Timestamp>().ok());
+        // The API server keeps only whole seconds.
+        let is_old = heartbeat.map(Timestamp::as_second) < host_started.map(Timestamp::as_second);
+        if ready["status"] != "True" {
+            Self::NotReady(ready["message"].as_str().unwrap_or("not ready").to_owned())
+        } else if is_old && ready["reason"] == "KubeletReady" {
+            Self::Stale
+        } else if items(&node["spec"]["taints"]).any(|it| NOT_READY_TAINTS.iter().any(|&key| it["key"] == key)) {
+            Self::Tainted
+        } else if node["spec"]["podCIDR"].is_null() {
+            Self::NoPodCidr
+        } else {
+            Self::Ready
         }
     }
 
-    pub(super) fn as_str(self) -> &'static str {
+    pub(super) fn as_str(&self) -> &'static str {
         match self {
             Self::Ready => "ready",
-            Self::NotReady => "not ready",
+            Self::NotReady(_) | Self::Stale | Self::Tainted => "not ready",
             Self::NoPodCidr => "no pod range",
+        }
+    }
+
+    pub(super) fn detail(&self) -> &str {
+        match self {
+            Self::NotReady(message) => message,
+            Self::Stale => "its kubelet has not started again",
+            other => other.as_str(),
         }
     }
 }
@@ -90,11 +111,17 @@ impl AdminClient {
         Ok(())
     }
 
-    /// The name and state of each Node.
-    pub(super) async fn nodes(&self) -> Result<BTreeMap<String, NodeReadiness>, RequestError> {
+    /// The name and state of each Node. `started` has the hosts that were started, with a time just before that.
+    pub(super) async fn nodes(
+        &self,
+        started: &BTreeMap<String, Timestamp>,
+    ) -> Result<BTreeMap<String, NodeReadiness>, RequestError> {
         let list = self.get("/api/v1/nodes").await?;
-        let name = |node: &Value| node["metadata"]["name"].as_str().unwrap_or_default().to_owned();
-        Ok(items(&list["items"]).map(|node| (name(node), NodeReadiness::of(node))).collect())
+        let with_state = |node: &Value| {
+            let name = node["metadata"]["name"].as_str().unwrap_or_default();
+            (name.to_owned(), NodeReadiness::of(node, started.get(name).copied()))
+        };
+        Ok(items(&list["items"]).map(with_state).collect())
     }
 }
 
@@ -114,4 +141,20 @@ async fn send(request: reqwest::RequestBuilder) -> Result<Value, RequestError> {
     let failed_check = text.lines().find(|line| !line.starts_with("[+]"));
     let message = body["message"].as_str().or(failed_check).unwrap_or_default().to_owned();
     Err(RequestError::Status { path, status, message })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_from_before_the_host_started_does_not_count() {
+        let ready = serde_json::json!({
+            "type": "Ready", "status": "True", "reason": "KubeletReady", "lastHeartbeatTime": "2026-01-02T03:04:05Z",
+        });
+        let node = serde_json::json!({"spec": {"podCIDR": "10.244.0.0/24"}, "status": {"conditions": [ready]}});
+        let started = [None, Some("2026-01-02T03:04:05.9Z"), Some("2026-01-02T03:04:06Z")];
+        let states = started.map(|time| NodeReadiness::of(&node, time.map(|time| time.parse().unwrap())));
+        assert_eq!(states, [NodeReadiness::Ready, NodeReadiness::Ready, NodeReadiness::Stale]);
+    }
 }

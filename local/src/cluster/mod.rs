@@ -121,7 +121,7 @@ impl LocalCluster {
             name: host.name,
         }));
         let (nodes, problem) = if hosts[0].parts["kube-apiserver"].running {
-            let listed = AdminClient::new(&self.dir, &spec)?.nodes().await;
+            let listed = AdminClient::new(&self.dir, &spec)?.nodes(&BTreeMap::new()).await;
             listed.map_or_else(|error| (BTreeMap::new(), Some(error.to_string())), |nodes| (nodes, None))
         } else {
             (BTreeMap::new(), Some("the API server is not running".to_owned()))

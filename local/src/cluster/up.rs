@@ -1,10 +1,12 @@
 //! `mesolet local up`: starts every host and part that is not running.
 
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use mesolet_controlplane::{ControlPlane, EtcdMember, Members};
 use mesolet_daemon::atomic_file;
 use mesolet_proto::client::{MasterClient, Settings};
@@ -179,6 +181,8 @@ struct Startup<'a> {
     hosts: Vec<ClusterHost>,
     /// Each part, with its count of failures from before this attempt.
     failures_at_start: Vec<(ClusterHost, &'static str, u32)>,
+    /// The hosts that were down when this attempt began, with that time.
+    started_hosts: BTreeMap<String, Timestamp>,
     progress: OnProgress<'a>,
 }
 
@@ -197,7 +201,10 @@ impl<'a> Startup<'a> {
         let hosts = cluster.hosts(spec);
         let each = hosts.iter().flat_map(|host| spec.part_names(&host.name).into_iter().map(move |name| (host, name)));
         let failures_at_start = each.map(|(host, name)| (host.clone(), name, host.state(name).failures)).collect();
-        Ok(Self { parts, plane, api: AdminClient::new(&cluster.dir, spec)?, hosts, failures_at_start, progress })
+        let down = hosts.iter().filter(|host| !host.is_up());
+        let started_hosts = down.map(|host| (host.name.clone(), Timestamp::now())).collect();
+        let api = AdminClient::new(&cluster.dir, spec)?;
+        Ok(Self { parts, plane, api, hosts, failures_at_start, started_hosts, progress })
     }
 
     async fn start_all(&self) -> Result<()> {
@@ -292,7 +299,7 @@ impl<'a> Startup<'a> {
     /// Every local agent needs a ready Node. With an external Mesos or `--agent-selector`, any one ready Node is enough.
     async fn nodes_ready(&self) -> WaitState {
         let spec = self.parts.spec;
-        let nodes = match self.api.nodes().await {
+        let nodes = match self.api.nodes(&self.started_hosts).await {
             Ok(nodes) => nodes,
             Err(error) => return WaitState::Unmet(error.to_string()),
         };
@@ -301,7 +308,7 @@ impl<'a> Startup<'a> {
             true => spec.hosts()[1..].iter().all(|name| nodes.get(name) == Some(&NodeReadiness::Ready)),
             false => nodes.values().any(|state| *state == NodeReadiness::Ready),
         };
-        let states = Vec::from_iter(nodes.iter().map(|(name, state)| format!("{name}: {}", state.as_str())));
+        let states = Vec::from_iter(nodes.iter().map(|(name, state)| format!("{name}: {}", state.detail())));
         if enough { WaitState::Met } else { WaitState::Unmet(format!("{} found; {}", nodes.len(), states.join(", "))) }
     }
 

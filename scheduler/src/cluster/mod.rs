@@ -41,6 +41,7 @@ use futures::stream::{BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
+use mesolet_contract::identity::CertificateResponse;
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::Recorder;
 use mesolet_kubeapi::{Connection, Rate, Watched, explain, is_conflict_or_not_found, watch, watch_as, watch_pods};
@@ -53,9 +54,10 @@ pub(crate) use self::config_map::FrameworkConfigMap;
 use self::identity::CertificateIssuer;
 pub use self::identity::{AgentAccess, CertificateOptions};
 pub(crate) use self::maintenance::Maintenance;
+pub(crate) use self::nodes::NodeController;
+use self::nodes::NodeWritten;
 pub use self::nodes::object::FRAMEWORK_ID;
 use self::nodes::object::{NodeOwner, ObservedNode};
-use self::nodes::{NodeController, NodeWritten};
 use self::object_cache::{ObjectCache, ObjectEvent};
 use self::past_tasks::PastTask;
 pub use self::permissions::missing_permissions;
@@ -80,8 +82,10 @@ pub struct ClusterOptions {
     /// Pods with this `schedulerName` are placed. A pod that names one of the framework's Nodes is run in any case.
     pub scheduler_name: String,
     pub agent_selector: AgentSelector,
-    /// By default each executor takes a port from its offer.
+    /// By default each executor takes 10250 if it can, and otherwise a port from its offer.
     pub kubelet_port: Option<u16>,
+    /// Whether every Node has an executor, and not only those that have pods.
+    pub keep_executors: bool,
     /// The namespace of the framework's ConfigMap and Lease.
     pub namespace: String,
     /// Limits the writes to pods. Writes to Nodes and Leases never wait behind them.
@@ -100,13 +104,13 @@ pub(crate) enum ClusterEvent {
     /// The attempt to bind a pod's claims has ended, and these bindings were not written.
     ClaimsWritten(Vec<VolumeBinding>),
     PastTasks(Vec<PastTask>),
-    /// The encoded answer to an executor's request for certificates.
-    CertificateReply(AgentId, ExecutorId, Vec<u8>),
+    /// The answer to an executor's request for certificates.
+    CertificateReply(AgentId, ExecutorId, CertificateResponse),
 }
 
 pub(crate) struct Cluster {
     pub(crate) pods: PodController,
-    nodes: NodeController,
+    pub(crate) nodes: NodeController,
     objects: ObjectCache,
     watches: SelectAll<BoxStream<'static, ClusterEvent>>,
     calls: JoinSet<ClusterEvent>,
@@ -150,6 +154,9 @@ impl Cluster {
         let (recorder, event_writer) = Recorder::new(connection.client(EVENT_RATE), &scheduler_name, None);
         let client = connection.client(Rate::UNLIMITED);
         core.use_api_server(kubelet_port);
+        if options.keep_executors {
+            core.keep_executors();
+        }
         let saved_nodes = config_map.load_key(config_map::NODES_KEY).await?;
         let mut cluster = Self {
             pods: PodController::new(scheduler_name),
@@ -220,7 +227,14 @@ impl Cluster {
                 self.is_listing_tasks = false;
                 pods.handle_past_tasks(now, core, nodes, tasks);
             }
-            ClusterEvent::CertificateReply(agent, executor, data) => return core.send_message(&agent, &executor, data),
+            ClusterEvent::CertificateReply(agent, executor, reply) => {
+                let refusal = match &reply {
+                    CertificateResponse::Refused { cause, challenge: None } => Some(cause.as_str()),
+                    _ => None,
+                };
+                core.handle_certificate_reply(&agent, &executor, refusal);
+                return core.send_message(&agent, &executor, reply.encode());
+            }
         }
         for node in nodes.poll_agent_changes() {
             pods.handle_node_change(now, core, nodes, &node);

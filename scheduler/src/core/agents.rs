@@ -46,7 +46,7 @@ pub(super) struct Agent {
     pub(super) readiness: Readiness,
     /// Why no pod could use the agent's last offer.
     pub(super) blocked: Option<UnschedulableReason>,
-    /// Counted since a task last reached `TASK_RUNNING` there.
+    /// Counted since a task last reached `TASK_RUNNING` there, or a start task finished.
     pub(super) failed_launches: u32,
     /// Why the last executor that the agent fetched failed the check before its start, going by its exit status.
     fetch_check_failure: Option<&'static str>,
@@ -59,6 +59,8 @@ pub(super) struct AgentListing {
     pub(super) ip: Option<IpAddr>,
     pub(super) port: u16,
     pub(super) active: bool,
+    /// An operator has deactivated or drained the agent, so Mesos does not offer it.
+    pub(super) deactivated: bool,
     /// The agent has been in an `AgentList`, which has the executors, and not only in an `AGENT_ADDED` event.
     pub(super) executors_known: bool,
 }
@@ -72,6 +74,10 @@ pub(super) struct Executor {
     pub(super) may_have_run_pods: bool,
     /// Its agent has been drained, and runs no task until this executor has exited.
     pub(super) draining: bool,
+    /// It has been told to exit, though it may have pods.
+    exiting: bool,
+    /// Why its last request for certificates was refused.
+    certificate_refusal: Option<Box<str>>,
     shutdown_sent: bool,
 }
 
@@ -100,7 +106,16 @@ impl Executor {
     fn new(info: &ExecutorInfo) -> Box<Self> {
         let is_sweeper = info.command.iter().flat_map(|command| &command.arguments).any(|arg| arg == sweep::FLAG);
         let (id, info) = (info.executor_id.clone(), Packed::new(info));
-        Box::new(Self { id, info, is_sweeper, may_have_run_pods: false, draining: false, shutdown_sent: false })
+        Box::new(Self {
+            id,
+            info,
+            is_sweeper,
+            may_have_run_pods: false,
+            draining: false,
+            exiting: false,
+            certificate_refusal: None,
+            shutdown_sent: false,
+        })
     }
 }
 
@@ -118,6 +133,27 @@ impl Agent {
     pub(super) fn not_ready(&self, policy: &Policy, master_region: Option<&str>) -> Option<NotReady> {
         let total = self.total.as_deref().filter(|_| self.pod_executor().is_none())?;
         self.readiness.not_ready(&self.node, total, policy, master_region)
+    }
+
+    /// Why the Node is not ready for as long as its kubelet has not reported, if every Node is to have one.
+    pub(super) fn why_no_kubelet(&self, policy: &Policy, master_region: Option<&str>) -> NotReady {
+        let executor = self.pod_executor();
+        if let Some(refusal) = executor.and_then(|executor| executor.certificate_refusal.as_deref()) {
+            return NotReady::no_certificate(refusal);
+        } else if executor.is_none() && self.listing.as_ref().is_some_and(|listing| listing.deactivated) {
+            return NotReady::deactivated();
+        }
+        let lasting =
+            self.total.as_deref().and_then(|it| self.readiness.not_ready(&self.node, it, policy, master_region));
+        lasting.unwrap_or_else(|| self.readiness.starting())
+    }
+
+    /// Whether the master shows no executor there, but for a sweeper. An ACL may hide one from its list, but not from
+    /// an offer.
+    pub(super) fn is_known_vacant(&self) -> bool {
+        self.listing.as_ref().is_some_and(|listing| listing.executors_known)
+            && self.pod_executor().is_none()
+            && self.blocked != Some(ExecutorUnlisted)
     }
 
     /// The agent's executor, unless that is a sweeper.
@@ -201,12 +237,12 @@ impl AgentRegistry {
     /// Returns whether the agent's total resources have changed.
     pub(super) fn set_listing(&mut self, id: &AgentId, listed: &get_agents::Agent) -> bool {
         let Some(agent) = self.agents.get_mut(id) else { return false };
-        agent.readiness.handle_listed(listed.last_registered_at());
         agent.listing = Some(AgentListing {
             hostname: listed.agent_info.hostname.clone(),
             ip: listed.address().map(|address| address.ip()),
             port: u16::try_from(listed.agent_info.port()).unwrap_or_default(),
             active: listed.active,
+            deactivated: listed.deactivated() || listed.drain_info.is_some(),
             executors_known: agent.listing.as_ref().is_some_and(|listing| listing.executors_known),
         });
         let key = Packed::new(&ResourceList { resources: listed.total_resources.clone() }).0;
@@ -233,6 +269,21 @@ impl AgentRegistry {
         }
     }
 
+    /// Returns whether this is the first call for the executor, or `None` if the agent has no such executor.
+    pub(super) fn mark_exiting(&mut self, id: &AgentId, executor: &ExecutorId) -> Option<bool> {
+        Some(!std::mem::replace(&mut self.executor_mut(id, executor)?.exiting, true))
+    }
+
+    pub(super) fn set_certificate_refusal(&mut self, id: &AgentId, executor: &ExecutorId, refusal: Option<&str>) {
+        if let Some(executor) = self.executor_mut(id, executor) {
+            executor.certificate_refusal = refusal.map(Box::from);
+        }
+    }
+
+    fn executor_mut(&mut self, id: &AgentId, executor: &ExecutorId) -> Option<&mut Executor> {
+        self.agents.get_mut(id)?.executor.as_deref_mut().filter(|known| known.id == *executor)
+    }
+
     /// `listed` has the framework's executors on the agent. `may_be_incomplete` keeps a known one that it lacks.
     /// Returns `None` if the known executor stays, and otherwise whether a newly found one unblocks the agent.
     pub(super) fn replace_executor(
@@ -256,14 +307,18 @@ impl AgentRegistry {
         agent.executor = listed.first().map(|info| Executor::new(info));
         let Some(executor) = &mut agent.executor else { return Some(false) };
         executor.may_have_run_pods = !executor.is_sweeper;
+        agent.readiness.clear_no_room();
         Some(agent.blocked.take_if(|reason| *reason != NoNodeObject).is_some())
     }
 
     /// Decides whether pods can use the agent's offers. `busy` says that a task is there, or on its way.
     pub(super) fn handle_offers(&mut self, id: &AgentId, offers: &AgentOffers, busy: bool, kubelet_port: KubeletPort) {
         let Some(agent) = self.agents.get_mut(id) else { return };
+        if let Some(listing) = &mut agent.listing {
+            listing.deactivated = false;
+        }
         agent.blocked = match agent.executor.as_ref().filter(|executor| offers.executors().contains(&executor.id)) {
-            Some(executor) => (executor.is_sweeper || executor.draining).then_some(ExecutorStartingOrEnding),
+            Some(it) => (it.is_sweeper || it.draining || it.exiting).then_some(ExecutorStartingOrEnding),
             None if !offers.executors().is_empty() => Some(ExecutorUnlisted),
             None if busy => Some(ExecutorStartingOrEnding),
             // An agent gets a new executor only when Mesos and the core agree that it has none.
@@ -282,13 +337,16 @@ impl AgentRegistry {
     }
 
     pub(super) fn handle_executor_launched(&mut self, id: &AgentId, info: &ExecutorInfo) {
-        self.agents.entry(id.clone()).and_modify(|agent| agent.executor = Some(Executor::new(info)));
+        let Some(agent) = self.agents.get_mut(id) else { return };
+        agent.executor = Some(Executor::new(info));
+        agent.readiness.clear_no_room();
     }
 
     /// `status` is the executor's wait status.
     pub(super) fn handle_exit(&mut self, id: &AgentId, executor: &ExecutorId, status: Option<i32>, out: &mut Outbox) {
         let Some(agent) = self.agents.get_mut(id) else { return };
         agent.executor.take_if(|known| known.id == *executor);
+        agent.blocked.take_if(|reason| *reason == ExecutorUnlisted);
         agent.fetch_check_failure = status.and_then(fetch_check_failure);
         if let Some(cause) = agent.fetch_check_failure {
             agent.bypass_fetcher_cache = true;
@@ -307,6 +365,11 @@ impl AgentRegistry {
         if let Some(executor) = &mut agent.executor {
             executor.may_have_run_pods = !executor.is_sweeper;
         }
+    }
+
+    /// For a kubelet that has started with no pod.
+    pub(super) fn handle_kubelet_started(&mut self, id: &AgentId) {
+        self.agents.entry(id.clone()).and_modify(|agent| agent.failed_launches = 0);
     }
 
     pub(super) fn handle_failed_launch(&mut self, id: &AgentId) {

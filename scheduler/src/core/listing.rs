@@ -1,6 +1,7 @@
 //! When to list agents and executors through the master's operator API. Offers are not enough: they show only what is
 //! free, and name executors without describing them.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use mesolet_daemon::Backoff;
@@ -27,8 +28,10 @@ pub(crate) struct AgentList {
 pub(super) struct ListingSchedule {
     interval: Option<Duration>,
     in_flight: bool,
-    /// An agent has joined since the request in flight was sent.
+    /// The request in flight is to be repeated, since it may have missed a change.
     outdated: bool,
+    /// The agents whose executor was launched or exited while the last request was in flight.
+    changed_executors: BTreeSet<AgentId>,
     last_finished: Option<Instant>,
     /// The last list had every agent.
     pub(super) complete: bool,
@@ -39,7 +42,16 @@ pub(super) struct ListingSchedule {
 impl ListingSchedule {
     pub(super) fn new(interval: Option<Duration>) -> Self {
         let backoff = Backoff::new(Duration::from_millis(500), MAX_LIST_AGE);
-        Self { interval, in_flight: false, outdated: false, last_finished: None, complete: false, backoff }
+        let changed_executors = BTreeSet::new();
+        Self {
+            interval,
+            in_flight: false,
+            outdated: false,
+            changed_executors,
+            last_finished: None,
+            complete: false,
+            backoff,
+        }
     }
 
     /// Whether agents are listed periodically, and not only on demand.
@@ -68,8 +80,19 @@ impl ListingSchedule {
         out.timers.set(Timer::AwaitAgentList, now + FIRST_LIST_TIMEOUT);
     }
 
-    /// An agent that joins may be one that returns with an executor.
-    pub(super) fn handle_agent_added(&mut self, now: Instant, out: &mut Outbox) {
+    pub(super) fn handle_executor_changed(&mut self, agent: &AgentId) {
+        if self.in_flight {
+            self.changed_executors.insert(agent.clone());
+        }
+    }
+
+    /// Whether the last list may be older than the launch or the exit of the agent's executor.
+    pub(super) fn may_miss_executor_change(&self, agent: &AgentId) -> bool {
+        self.changed_executors.contains(agent)
+    }
+
+    /// Asks, soon, for a list that is newer than this call.
+    pub(super) fn refresh(&mut self, now: Instant, out: &mut Outbox) {
         self.backoff.reset();
         self.outdated = self.in_flight;
         self.request(now, out);
@@ -78,6 +101,7 @@ impl ListingSchedule {
     pub(super) fn handle_timer(&mut self, out: &mut Outbox) {
         if out.connected && !self.in_flight {
             self.in_flight = true;
+            self.changed_executors.clear();
             self.backoff.next_delay();
             out.actions.push(Action::ListAgents);
         }

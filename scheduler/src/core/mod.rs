@@ -10,7 +10,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `handlers` | `Core`'s handlers for pods, tasks, agents, drains, sweeps and offers. Its `offers` is the scheduling cycle. |
+//! | `handlers` | `Core`'s handlers for pods, tasks, agents, drains, starts, sweeps and offers. Its `offers` is the scheduling cycle. |
 //! | `view` | `Core`'s state, for others to read. |
 //! | `queue` | The pods that should run, and the order of those that wait. |
 //! | `tasks`, `reconciler` | The task table, and its reconciliation. |
@@ -22,6 +22,7 @@
 //! | `gangs`, `assumed`, `nominations` | Pods that launch together, that wait for their volumes, or that have preempted others. |
 //! | `explain` | When to work out why pods are pending. |
 //! | `rollout` | Upgrades of running executors. |
+//! | `starts` | Giving an executor to each Node that has none. |
 //! | `sweeps` | Cleaning an agent up after its executor has died. |
 //! | `outbox`, `timers` | What the core puts out: calls, notices and deadlines. |
 //! | `packed` | Compact forms of Mesos messages. |
@@ -44,6 +45,7 @@ mod readiness;
 mod reconciler;
 mod resources;
 mod rollout;
+mod starts;
 mod sweeps;
 mod tasks;
 #[cfg(test)]
@@ -78,6 +80,7 @@ use self::reconciler::{RECONCILE_INTERVAL, Reconciler, TASK_LIST_TIMEOUT};
 use self::resources::KubeletPort;
 pub(crate) use self::resources::usable_roles;
 use self::rollout::RolloutController;
+use self::starts::Starts;
 use self::sweeps::Sweeps;
 use self::tasks::TaskTable;
 pub(crate) use self::tasks::is_out_of_contact;
@@ -102,6 +105,7 @@ pub(crate) struct Core {
     framework: Option<FrameworkId>,
     master_region: Option<String>,
     kubelet_port: KubeletPort,
+    keeps_executors: bool,
     random_state: u64,
     pods: PodQueue,
     tasks: TaskTable,
@@ -116,6 +120,7 @@ pub(crate) struct Core {
     nominations: Nominations,
     explainer: Explainer,
     rollout: RolloutController,
+    starts: Starts,
     sweeps: Sweeps,
     out: Outbox,
 }
@@ -135,6 +140,7 @@ impl Core {
             framework,
             master_region: None,
             kubelet_port: KubeletPort::NoApiServer,
+            keeps_executors: false,
             random_state: seed,
             pods: PodQueue::default(),
             tasks: TaskTable::default(),
@@ -149,6 +155,7 @@ impl Core {
             nominations: Nominations::default(),
             explainer: Explainer::default(),
             rollout: RolloutController::default(),
+            starts: Starts::default(),
             sweeps: Sweeps::default(),
             out: Outbox::default(),
             policy,
@@ -157,7 +164,8 @@ impl Core {
     }
 
     /// Must be the first call if there is an API server. Then an agent is used only while it has a Node, and a pod's
-    /// end is stored before it is acknowledged. With no `kubelet_port`, each executor takes one from its offer.
+    /// end is stored before it is acknowledged. With no `kubelet_port`, each executor takes one from its offer, for
+    /// when it cannot have 10250.
     pub(crate) fn use_api_server(&mut self, kubelet_port: Option<u16>) {
         self.kubelet_port = kubelet_port.map_or(KubeletPort::FromOffer, KubeletPort::Fixed);
         self.placer.require_node_objects();
@@ -286,6 +294,8 @@ impl Core {
             Timer::Update(id) => self.tasks.send_update(now, &id, self.policy.secrets, out),
             Timer::Unreachable(id) => self.handle_unreachable_timeout(now, &id),
             Timer::QueryExecutor(agent) => self.rollout.query(now, &agent, &self.launch_config, out),
+            Timer::Start(agent) => self.handle_start_timer(now, &agent),
+            Timer::IdleExecutor(agent) => self.handle_idle_timer(&agent),
             Timer::Sweep(agent) => self.handle_sweep_timer(now, &agent),
             Timer::DrainedExecutor(agent) => self.handle_drained_executor_timer(now, &agent),
             Timer::Nomination(agent) => self.handle_nomination_timer(now, &agent),

@@ -42,6 +42,8 @@ pub(super) enum Timer {
     Update(TaskId),
     Unreachable(TaskId),
     QueryExecutor(AgentId),
+    Start(AgentId),
+    IdleExecutor(AgentId),
     Sweep(AgentId),
     DrainedExecutor(AgentId),
     Nomination(AgentId),
@@ -181,6 +183,10 @@ pub(crate) enum Notice {
     UpgradeChanged(String, RolloutState, Option<String>),
     /// Why the named node did not run the executor that it fetched.
     FetchCheckFailed(String, &'static str),
+    /// The start task on the named node has ended, with the cause if it failed.
+    StartEnded(String, Option<String>),
+    /// The executor on the named node has been told to exit.
+    ExecutorShutDown(String),
     /// A sweep of the named node has ended, with the cause if it failed.
     SweepEnded(String, Option<String>),
     /// The core has forgotten the pod, and none of it runs. Sent once for every pod.

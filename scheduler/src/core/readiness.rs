@@ -4,7 +4,6 @@ use mesolet_contract::agent_flags::{self, AgentFlags, MAX_CGROUP_V2_CPUS};
 use mesolet_placement::{Node, REGION};
 use mesolet_pod::printable;
 use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
-use mesolet_proto::v1::ExecutorId;
 
 use super::resources::usable_amount;
 use crate::policy::Policy;
@@ -25,7 +24,61 @@ pub(crate) struct NotReady {
 pub(crate) enum NotReadyReason {
     UnsupportedAgentFlags,
     NotOffered,
+    AgentDeactivated,
+    NoRoomForExecutor,
     ExecutorFailed,
+    ExecutorStarting,
+    NoCertificate,
+}
+
+impl NotReadyReason {
+    const ALL: [Self; 7] = [
+        Self::UnsupportedAgentFlags,
+        Self::NotOffered,
+        Self::AgentDeactivated,
+        Self::NoRoomForExecutor,
+        Self::ExecutorFailed,
+        Self::ExecutorStarting,
+        Self::NoCertificate,
+    ];
+
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::UnsupportedAgentFlags => "UnsupportedAgentFlags",
+            Self::NotOffered => "NotOffered",
+            Self::AgentDeactivated => "AgentDeactivated",
+            Self::NoRoomForExecutor => "NoRoomForExecutor",
+            Self::ExecutorFailed => "ExecutorFailed",
+            Self::ExecutorStarting => "ExecutorStarting",
+            Self::NoCertificate => "NoCertificate",
+        }
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|reason| reason.as_str() == text)
+    }
+
+    /// Whether it is worth waiting for an offer, to try an executor.
+    pub(super) fn may_pass(self) -> bool {
+        !matches!(self, Self::UnsupportedAgentFlags | Self::NotOffered | Self::AgentDeactivated)
+    }
+}
+
+impl NotReady {
+    pub(super) fn deactivated() -> Self {
+        let message =
+            "the Mesos agent is drained or deactivated, and gets an executor after REACTIVATE_AGENT".to_owned();
+        Self { reason: NotReadyReason::AgentDeactivated, message }
+    }
+
+    pub(super) fn no_certificate(refusal: &str) -> Self {
+        let message = format!("the kubelet gets no certificate: {}", shortened(refusal));
+        Self { reason: NotReadyReason::NoCertificate, message }
+    }
+}
+
+fn shortened(cause: &str) -> String {
+    printable(cause).chars().take(MAX_CAUSE_CHARS).collect()
 }
 
 #[derive(Default)]
@@ -37,6 +90,8 @@ pub(super) struct Readiness {
     /// Mesos has offered the agent's cpus, which settles whether it would.
     was_offered: bool,
     failed_starts: Option<Box<FailedStarts>>,
+    /// Why the last attempt to start an executor found no resources for it.
+    no_room: Option<Box<str>>,
 }
 
 struct FlagEffects {
@@ -59,16 +114,27 @@ impl FlagEffects {
 /// Executors that have failed in a row, before their kubelet had a pod.
 struct FailedStarts {
     count: u32,
-    last: ExecutorId,
+    /// The ID of the last one, or of its only task.
+    last: String,
     cause: String,
 }
 
 impl Readiness {
-    /// A restarted agent may have been put right.
-    pub(super) fn handle_listed(&mut self, registered_at: i64) {
-        if std::mem::replace(&mut self.registered_at, registered_at) != registered_at {
+    /// Returns whether the agent has restarted. It may then have been put right.
+    pub(super) fn handle_listed(&mut self, registered_at: i64) -> bool {
+        let has_restarted = std::mem::replace(&mut self.registered_at, registered_at) != registered_at;
+        if has_restarted {
             self.failed_starts = None;
         }
+        has_restarted
+    }
+
+    pub(super) fn set_no_room(&mut self, message: String) {
+        self.no_room = Some(message.into());
+    }
+
+    pub(super) fn clear_no_room(&mut self) {
+        self.no_room = None;
     }
 
     pub(super) fn set_flags(&mut self, flags: Option<&AgentFlags>) {
@@ -84,11 +150,10 @@ impl Readiness {
     }
 
     /// An executor counts once, however many of its tasks fail.
-    pub(super) fn handle_failed_start(&mut self, executor: &ExecutorId, cause: &str) {
+    pub(super) fn handle_failed_start(&mut self, id: &str, cause: &str) {
         let before = self.failed_starts.take();
-        let count = before.map_or(1, |before| before.count + u32::from(before.last != *executor));
-        let cause = printable(cause).chars().take(MAX_CAUSE_CHARS).collect();
-        self.failed_starts = Some(Box::new(FailedStarts { count, last: executor.clone(), cause }));
+        let count = before.map_or(1, |before| before.count + u32::from(before.last != id));
+        self.failed_starts = Some(Box::new(FailedStarts { count, last: id.to_owned(), cause: shortened(cause) }));
     }
 
     pub(super) fn handle_started(&mut self) {
@@ -113,6 +178,15 @@ impl Readiness {
         Some(format!("the Mesos agent cannot run pods: {}", self.flags.as_ref()?.problem.as_ref()?))
     }
 
+    /// For an agent whose executor is on its way.
+    pub(super) fn starting(&self) -> NotReady {
+        let message = match &self.failed_starts {
+            Some(failed) => format!("the last executor did not start, and another is tried: {}", failed.cause),
+            None => "the executor is starting; if this lasts, see stderr in its sandbox".to_owned(),
+        };
+        NotReady { reason: NotReadyReason::ExecutorStarting, message }
+    }
+
     /// For an agent with no executor. `master_region` is that of the master's `--domain`.
     pub(super) fn not_ready(
         &self,
@@ -126,10 +200,12 @@ impl Readiness {
         } else if let Some(failed) = self.failed_starts.as_ref().filter(|_| self.executors_keep_failing()) {
             let advice = "`mesolet doctor --probe` checks the agent";
             (NotReadyReason::ExecutorFailed, format!("executors do not start there: {}; {advice}", failed.cause))
-        } else if self.was_offered {
-            return None;
+        } else if !self.was_offered
+            && let Some(cause) = why_never_offered(node, total, policy, master_region)
+        {
+            (NotReadyReason::NotOffered, cause)
         } else {
-            (NotReadyReason::NotOffered, why_never_offered(node, total, policy, master_region)?)
+            (NotReadyReason::NoRoomForExecutor, self.no_room.as_deref()?.to_owned())
         };
         Some(NotReady { reason, message })
     }

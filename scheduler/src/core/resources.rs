@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 use mesolet_contract::volumes::PROVISIONER;
-use mesolet_contract::{BadOfferPort, OfferedPorts, TaskRequests};
+use mesolet_contract::{BadOfferPort, DEFAULT_KUBELET_PORT, OfferedPorts, TaskRequests};
 use mesolet_placement::{ClaimProblem, PodInfo, ResourceAmount, StorageObjects, UnschedulableReason, Utilization};
 use mesolet_pod::requests::{EPHEMERAL_STORAGE, HostPort, extended_requests, host_ports, pod_request};
 use mesolet_proto::acl::role_and_ancestors;
@@ -73,6 +73,7 @@ pub(super) struct OfferAllocation {
 pub(super) enum KubeletPort {
     NoApiServer,
     Fixed(u16),
+    /// The executor still prefers 10250, unless the agent declares that port.
     FromOffer,
 }
 
@@ -86,6 +87,9 @@ impl KubeletPort {
         let port = match self {
             Self::NoApiServer => return None,
             Self::Fixed(port) => port.into(),
+            Self::FromOffer if allocation.remainder.ranges(PORTS).contains(DEFAULT_KUBELET_PORT.into()) => {
+                DEFAULT_KUBELET_PORT.into()
+            }
             // Take the highest port, since pods tend to ask for low ones.
             Self::FromOffer => *allocation.remainder.ranges(PORTS).spans().last()?.end(),
         };

@@ -127,6 +127,8 @@ pub(crate) struct AgentDescription {
     pub(crate) active: bool,
     /// It is known to run no executor.
     pub(crate) idle: bool,
+    pub(crate) executor: Option<ExecutorId>,
+    /// Why its Node is not ready, unless a kubelet has reported. With `None`, a Node that has no executor is ready.
     pub(crate) not_ready: Option<NotReady>,
 }
 
@@ -139,6 +141,7 @@ pub(crate) struct ExecutorIdentity {
     pub(crate) agent_port: u16,
     pub(crate) framework: FrameworkId,
     pub(crate) executor: ExecutorId,
+    /// The port that it was given. It may listen on 10250 instead.
     pub(crate) kubelet_port: u16,
 }
 
@@ -209,8 +212,12 @@ impl Core {
             ),
             disk: Mebibytes(total.scalar(DISK).whole()),
             active: listing.active,
-            idle: listing.executors_known && agent.executor.is_none() && !self.has_tasks_on(id),
-            not_ready: agent.not_ready(&self.policy, self.master_region.as_deref()),
+            idle: agent.is_known_vacant() && !self.has_tasks_on(id),
+            executor: agent.pod_executor().map(|executor| executor.id.clone()),
+            not_ready: match self.keeps_executors {
+                true => Some(agent.why_no_kubelet(&self.policy, self.master_region.as_deref())),
+                false => agent.not_ready(&self.policy, self.master_region.as_deref()),
+            },
         })
     }
 

@@ -175,7 +175,7 @@ impl InspectorBackend {
     }
 
     pub(crate) fn answer_query(&self, query: Query, controller: &ManifestController, cluster: Option<&Cluster>) {
-        let api_pods = cluster.map(|cluster| &cluster.pods);
-        query(&LoopState { controller, api_pods, history: &self.history, activity: &self.activity });
+        let (api_pods, nodes) = cluster.map(|cluster| (&cluster.pods, &cluster.nodes)).unzip();
+        query(&LoopState { controller, api_pods, nodes, history: &self.history, activity: &self.activity });
     }
 }

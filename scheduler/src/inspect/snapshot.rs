@@ -13,7 +13,7 @@ use mesolet_proto::v1::TaskState;
 
 use super::activity::{Activity, ActivitySeries};
 use super::history::{History, PodHistory};
-use crate::cluster::PodController;
+use crate::cluster::{NodeController, PodController};
 use crate::core::{AgentOverview, PodState, TaskView, is_out_of_contact};
 use crate::manifests::ManifestController;
 
@@ -21,6 +21,7 @@ use crate::manifests::ManifestController;
 pub(crate) struct LoopState<'a> {
     pub(super) controller: &'a ManifestController,
     pub(super) api_pods: Option<&'a PodController>,
+    pub(super) nodes: Option<&'a NodeController>,
     pub(super) history: &'a History,
     pub(super) activity: &'a Activity,
 }
@@ -42,6 +43,8 @@ pub struct AgentSnapshot {
     /// The executor's ID and its own resources.
     pub executor: Option<(String, Resources)>,
     pub executor_version: Option<String>,
+    /// Why its Node is not ready.
+    pub not_ready: Option<String>,
 }
 
 pub struct PodSnapshot {
@@ -89,7 +92,8 @@ impl ClusterSnapshot {
         let core = &state.controller.core;
         let agents = core.agent_overviews().into_iter().map(|agent| {
             let AgentOverview { id, node, listed, total, executor, executor_version } = agent;
-            AgentSnapshot { id, node, listed, total, executor, executor_version }
+            let not_ready = state.nodes.and_then(|nodes| nodes.why_not_ready(&id.as_str().into())).map(str::to_owned);
+            AgentSnapshot { id, node, listed, total, executor, executor_version, not_ready }
         });
         let (activity, pods) = (state.activity.series(Timestamp::now()), state.pod_snapshots());
         let (framework_id, subscribed) = (core.framework_id(), core.is_subscribed());

@@ -30,6 +30,9 @@ pub(super) enum Denial {
     KeyNotOnAgent(SocketAddr),
     #[error("the scheduler cannot reach the kubelet at {0}: {1}; open that port to it")]
     KubeletUnreachable(SocketAddr, io::Error),
+    /// One of the two above, for each port on which the kubelet may listen.
+    #[error("{0}")]
+    KeyProof(String),
     #[error(transparent)]
     AgentAddress(#[from] detect::Error),
     #[error(transparent)]

@@ -1,10 +1,13 @@
 //! Checks that a private key is on an agent: the process on its kubelet port must sign a TLS handshake with that key.
 
+use std::collections::BTreeSet;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
@@ -21,8 +24,21 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECT_RETRIES: u32 = 25;
 const CONNECT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
-/// `key` is a `SubjectPublicKeyInfo`.
-pub(super) async fn check(kubelet: SocketAddr, key: &[u8]) -> Result<(), Denial> {
+/// The kubelet listens on one of `ports`. `key` is a `SubjectPublicKeyInfo`.
+pub(super) async fn check_any(ip: IpAddr, ports: &[u16], key: &[u8]) -> Result<(), Denial> {
+    let addresses = BTreeSet::from_iter(ports.iter().map(|port| SocketAddr::new(ip, *port)));
+    let mut checks = FuturesUnordered::from_iter(addresses.into_iter().map(|address| check(address, key)));
+    let mut denials = Vec::new();
+    while let Some(result) = checks.next().await {
+        let Err(denial) = result else { return Ok(()) };
+        denials.push(denial.to_string());
+    }
+    // In a fixed order, since the executor logs a refusal, and the Node shows it, whenever its text changes.
+    denials.sort();
+    Err(Denial::KeyProof(denials.join("; and ")))
+}
+
+async fn check(kubelet: SocketAddr, key: &[u8]) -> Result<(), Denial> {
     let mut config = mesolet_daemon::tls::insecure();
     let algorithms = config.crypto_provider().signature_verification_algorithms;
     config.dangerous().set_certificate_verifier(Arc::new(KeyVerifier { key: key.to_vec().into(), algorithms }));
@@ -112,9 +128,17 @@ mod tests {
         let config = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
         let acceptor = TlsAcceptor::from(Arc::new(config.with_no_client_auth().with_cert_resolver(resolver)));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        // The kubelet's other port refuses connections.
+        let unused = tokio::net::TcpSocket::new_v4().unwrap();
+        unused.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let address = listener.local_addr().unwrap();
+        let ports = [unused.local_addr().unwrap().port(), address.port()];
         let ask = async |key: &KeyPair| {
-            let (address, key) = (listener.local_addr().unwrap(), key.subject_public_key_info());
-            tokio::join!(check(address, &key), async { acceptor.accept(listener.accept().await.unwrap().0).await }).0
+            let key = key.subject_public_key_info();
+            tokio::join!(check_any(address.ip(), &ports, &key), async {
+                acceptor.accept(listener.accept().await.unwrap().0).await
+            })
+            .0
         };
         ask(&held).await.unwrap();
         assert!(ask(&shown).await.unwrap_err().to_string().contains("does not hold the key"));

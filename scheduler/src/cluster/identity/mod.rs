@@ -17,12 +17,12 @@ mod root_proof;
 mod signing;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
 use kube::Client;
+use mesolet_contract::DEFAULT_KUBELET_PORT;
 use mesolet_contract::identity::{CertificateRequests, CertificateResponse, IssuedCertificates, NodeNames};
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use tokio::task::JoinSet;
@@ -88,12 +88,12 @@ impl CertificateIssuer {
         });
     }
 
-    /// The next encoded reply, with its recipient. Cancel-safe.
-    pub(super) async fn next_reply(&mut self) -> (AgentId, ExecutorId, Vec<u8>) {
+    /// The next reply, with its recipient. Cancel-safe.
+    pub(super) async fn next_reply(&mut self) -> (AgentId, ExecutorId, CertificateResponse) {
         while let Some(done) = self.tasks.join_next().await {
             let (agent, response) = done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
             if let Some(executor) = self.in_progress.remove(&agent) {
-                return (agent, executor, response.encode());
+                return (agent, executor, response);
             }
         }
         std::future::pending().await
@@ -129,7 +129,7 @@ async fn grant(
     let address = identity.ip.ok_or_else(|| Denial::NoAddress { node: identity.node.clone() })?;
     let names = NodeNames { node: identity.node.clone(), hostname: identity.hostname.clone(), ip: identity.ip };
     let checked = request::check(requests, &names)?;
-    key_proof::check(SocketAddr::new(address, identity.kubelet_port), &checked.key).await?;
+    key_proof::check_any(address, &[DEFAULT_KUBELET_PORT, identity.kubelet_port], &checked.key).await?;
     options.agents.check_root(identity, &checked.key, challenge).await?;
     let mut pending = Vec::new();
     for (purpose, request) in &checked.requests {

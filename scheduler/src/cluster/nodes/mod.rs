@@ -1,4 +1,4 @@
-//! Keeps a Node for every agent that `--agent-selector` admits, and its status while it has no executor. No I/O.
+//! Keeps a Node for every agent that `--agent-selector` admits, and its status while it has no kubelet. No I/O.
 //!
 //! `object` reads and builds Node objects, and `saved` keeps their settings in case they are deleted.
 
@@ -92,6 +92,11 @@ impl NodeController {
 
     pub(super) fn object(&self, name: &str) -> Option<&ObservedNode> {
         self.nodes.get(name)?.object.as_deref()
+    }
+
+    /// Why the agent's Node is not ready, if it has one that is not.
+    pub(crate) fn why_not_ready(&self, agent: &AgentId) -> Option<&str> {
+        self.object(self.name(agent)?)?.why_not_ready()
     }
 
     /// The agent of a deleted Node of this framework.
@@ -226,6 +231,12 @@ impl NodeController {
         match (&tracked.object, &agent) {
             (Some(node), Some(agent)) if self.admitted(core, agent).is_some() => {
                 core.set_node_object(now, agent, &node.node);
+                if let Some(executor) = &node.executor_to_restart {
+                    core.shut_down_executor(agent, executor);
+                }
+                if !node.has_ready_kubelet() {
+                    core.request_kubelet(now, agent);
+                }
                 if let Some(until) = &mut tracked.reserved_until {
                     let soon = now + DAEMON_HEAD_START;
                     *until = if node.has_not_ready_taint { soon + RENEWAL_PERIOD } else { soon.min(*until) };
@@ -324,14 +335,13 @@ impl NodeController {
         };
         if let Some(patch) = node.metadata_patch(agent, &info, &self.owner) {
             return Some(NodeWrite::Patch(patch));
-        } else if !info.idle || !info.active {
+        } else if !node.lacks_kubelet(&info) || !info.active {
             return None;
         }
-        // With no executor there is no kubelet, so the scheduler says whether the Node is ready.
         if tracked.lease_renewed.is_none_or(|last| now >= last + RENEWAL_PERIOD) {
             return Some(NodeWrite::RenewLease(node.uid.clone()?));
         }
-        node.idle_status_patch(&info, self.max_pods).map(NodeWrite::PatchStatus)
+        node.status_patch(&info, self.max_pods).map(NodeWrite::PatchStatus)
     }
 
     /// `None` while another deleted Node waits to get its pod CIDR back, since the controller manager might give that

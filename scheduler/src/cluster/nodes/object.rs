@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Node, Taint};
-use mesolet_contract::annotations::AGENT_ID;
+use mesolet_contract::annotations::{AGENT_ID, EXECUTOR_ID, RESTART_EXECUTOR};
 use mesolet_placement::ATTRIBUTE_PREFIX;
 use mesolet_pod::{Bytes, Mebibytes, Millicpus, standard_node_labels};
-use mesolet_proto::v1::AgentId;
+use mesolet_proto::v1::{AgentId, ExecutorId};
 use serde_json::{Value, json};
 
 use super::saved::NodeSettings;
@@ -26,6 +26,7 @@ const NO_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-b
 const IDLE_LABEL_VALUE: &str = "mesolet-idle";
 const IDLE_REASON: &str = "NoExecutor";
 const IDLE_MESSAGE: &str = "the Mesos agent is registered; an executor starts with its first pod";
+const NO_KUBELET_MESSAGE: &str = "no kubelet reports on this Node";
 const PRESSURE_CONDITIONS: [&str; 3] = ["MemoryPressure", "DiskPressure", "PIDPressure"];
 
 /// The part of a Node that the scheduler keeps in memory.
@@ -40,6 +41,9 @@ pub(crate) struct ObservedNode {
     pub(crate) settings: NodeSettings,
     ready_condition: ReadyCondition,
     agent: Option<AgentId>,
+    executor: Option<ExecutorId>,
+    /// The executor that an operator has asked to have replaced.
+    pub(crate) executor_to_restart: Option<ExecutorId>,
     pub(crate) framework: Option<String>,
     pub(crate) config_map: Option<String>,
 }
@@ -47,20 +51,27 @@ pub(crate) struct ObservedNode {
 /// The Node's `Ready` condition, as far as the scheduler needs to compare it with what it would write.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum ReadyCondition {
-    /// As the scheduler writes it for a usable agent with no executor.
+    Missing,
+    /// As the scheduler writes it for a usable agent whose executor starts on demand.
     Idle,
-    /// `False`, with this message.
-    NotReady(String),
-    Other,
+    /// `False`, as the scheduler writes it.
+    NoKubelet(NotReady),
+    KubeletReady,
+    /// `False` from the kubelet, or `Unknown` from the node lifecycle controller, with this message.
+    KubeletNotReady(String),
 }
 
 impl ReadyCondition {
     fn of(node: &Node) -> Self {
         let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        match conditions.find(|it| it.type_ == "Ready") {
-            Some(it) if it.reason.as_deref() == Some(IDLE_REASON) => Self::Idle,
-            Some(it) if it.status == "False" => Self::NotReady(it.message.clone().unwrap_or_default()),
-            _ => Self::Other,
+        let Some(ready) = conditions.find(|it| it.type_ == "Ready") else { return Self::Missing };
+        let (reason, message) =
+            (ready.reason.as_deref().unwrap_or_default(), || ready.message.clone().unwrap_or_default());
+        match NotReadyReason::parse(reason) {
+            Some(reason) => Self::NoKubelet(NotReady { reason, message: message() }),
+            None if reason == IDLE_REASON => Self::Idle,
+            None if ready.status == "True" => Self::KubeletReady,
+            None => Self::KubeletNotReady(message()),
         }
     }
 }
@@ -88,6 +99,8 @@ impl ObservedNode {
             ready_condition: ReadyCondition::of(node),
             settings: settings(node),
             agent: annotation(AGENT_ID).map(AgentId::new),
+            executor: annotation(EXECUTOR_ID).map(ExecutorId::new),
+            executor_to_restart: annotation(RESTART_EXECUTOR).map(ExecutorId::new),
             config_map: annotation(CONFIG_MAP).cloned(),
             framework: annotation(FRAMEWORK_ID).cloned(),
         })
@@ -106,19 +119,48 @@ impl ObservedNode {
             |key: &str, value: &str| present.get(key).is_none_or(|actual| actual != value && key != NO_LOAD_BALANCERS);
         let missing = wanted.iter().filter(|(key, value)| differs(key, value)).map(|(key, value)| (*key, Some(*value)));
         let changes: BTreeMap<_, _> = stale.map(|(key, _)| (key, None)).chain(missing).collect();
+        // Until the master has listed its executors, the annotation is the best guess.
+        let executor = info.executor.as_ref().or(self.executor.as_ref().filter(|_| !info.idle));
         let is_annotated = self.agent.as_ref() == Some(agent)
             && self.framework == owner.framework
+            && self.executor.as_ref() == executor
             && self.config_map.as_ref() == Some(&owner.config_map);
         (!changes.is_empty() || !is_annotated).then(
-            || json!({"metadata": {"uid": self.uid, "labels": changes, "annotations": annotations(agent, owner)}}),
+            || json!({"metadata": {"uid": self.uid, "labels": changes, "annotations": annotations(agent, executor, owner)}}),
         )
     }
 
-    /// A strategic merge patch, unless the Node already has an idle agent's status. The writer adds the timestamps.
-    pub(super) fn idle_status_patch(&self, info: &AgentDescription, max_pods: u64) -> Option<Value> {
-        let wanted = info.not_ready.clone().map_or(ReadyCondition::Idle, |it| ReadyCondition::NotReady(it.message));
+    pub(super) fn has_ready_kubelet(&self) -> bool {
+        self.ready_condition == ReadyCondition::KubeletReady
+    }
+
+    /// The message of a `Ready` condition that is not `True`.
+    pub(super) fn why_not_ready(&self) -> Option<&str> {
+        match &self.ready_condition {
+            ReadyCondition::NoKubelet(NotReady { message, .. }) | ReadyCondition::KubeletNotReady(message) => {
+                Some(message)
+            }
+            ReadyCondition::Missing | ReadyCondition::Idle | ReadyCondition::KubeletReady => None,
+        }
+    }
+
+    /// Whether the scheduler writes the status and renews the Lease: there is no kubelet, or it has yet to report.
+    pub(super) fn lacks_kubelet(&self, info: &AgentDescription) -> bool {
+        let has_reported =
+            matches!(self.ready_condition, ReadyCondition::KubeletReady | ReadyCondition::KubeletNotReady(_));
+        info.idle || (info.not_ready.is_some() && !has_reported)
+    }
+
+    /// A strategic merge patch for a Node that lacks a kubelet, unless it has that status. The writer adds the timestamps.
+    pub(super) fn status_patch(&self, info: &AgentDescription, max_pods: u64) -> Option<Value> {
+        let wanted = info.not_ready.clone().map_or(ReadyCondition::Idle, ReadyCondition::NoKubelet);
+        let mut metadata = json!({"uid": self.uid});
+        if !info.idle {
+            // The kubelet may report at any moment, and its status must stay.
+            metadata["resourceVersion"] = json!(self.version);
+        }
         (self.ready_condition != wanted)
-            .then(|| json!({"metadata": {"uid": self.uid}, "status": idle_status(info, max_pods)}))
+            .then(|| json!({"metadata": metadata, "status": status_without_kubelet(info, max_pods)}))
     }
 }
 
@@ -163,8 +205,18 @@ fn labels(info: &AgentDescription) -> BTreeMap<&str, &str> {
     valid.chain(info.idle.then_some((NO_LOAD_BALANCERS, IDLE_LABEL_VALUE))).collect()
 }
 
-fn annotations(agent: &AgentId, owner: &NodeOwner) -> Value {
-    json!({AGENT_ID: agent.as_str(), FRAMEWORK_ID: owner.framework, CONFIG_MAP: owner.config_map})
+/// In a patch, `None` removes an annotation.
+fn annotations(
+    agent: &AgentId,
+    executor: Option<&ExecutorId>,
+    owner: &NodeOwner,
+) -> BTreeMap<&'static str, Option<String>> {
+    BTreeMap::from([
+        (AGENT_ID, Some(agent.to_string())),
+        (EXECUTOR_ID, executor.map(ToString::to_string)),
+        (FRAMEWORK_ID, owner.framework.clone()),
+        (CONFIG_MAP, Some(owner.config_map.clone())),
+    ])
 }
 
 pub(super) fn new_node(
@@ -181,33 +233,39 @@ pub(super) fn new_node(
             labels.insert(key, value);
         }
     }
-    let metadata = json!({"name": info.node.name, "labels": labels, "annotations": annotations(agent, owner)});
+    let mut annotations = annotations(agent, info.executor.as_ref(), owner);
+    annotations.retain(|_, value| value.is_some());
+    let metadata = json!({"name": info.node.name, "labels": labels, "annotations": annotations});
     let spec =
         json!({"podCIDR": pod_cidrs.first(), "podCIDRs": pod_cidrs, "unschedulable": unschedulable, "taints": taints});
-    let status = if info.idle { idle_status(info, max_pods) } else { json!({"addresses": addresses(info)}) };
+    let mut status = status_without_kubelet(info, max_pods);
+    if !info.idle && info.not_ready.is_none() {
+        status["conditions"] = json!([]);
+    }
     json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec, "status": status})
 }
 
-fn idle_status(info: &AgentDescription, max_pods: u64) -> Value {
+fn status_without_kubelet(info: &AgentDescription, max_pods: u64) -> Value {
     let amounts = |(cpus, mem): (Millicpus, Mebibytes)| {
         let [mem, disk] = [mem, info.disk].map(|size| Bytes::from(size).to_string());
         json!({"cpu": cpus.to_string(), "memory": mem, "ephemeral-storage": disk, "pods": max_pods.to_string()})
     };
     let condition =
-        |kind, status| json!({"type": kind, "status": status, "reason": IDLE_REASON, "message": IDLE_MESSAGE});
-    let mut conditions = PRESSURE_CONDITIONS.map(|kind| condition(kind, "False")).to_vec();
-    conditions.push(info.not_ready.as_ref().map_or_else(|| condition("Ready", "True"), not_ready_condition));
-    let (capacity, allocatable) = (amounts(info.capacity), amounts(info.allocatable));
-    json!({"capacity": capacity, "allocatable": allocatable, "conditions": conditions, "addresses": addresses(info)})
-}
-
-fn not_ready_condition(NotReady { reason, message }: &NotReady) -> Value {
-    let reason = match reason {
-        NotReadyReason::UnsupportedAgentFlags => "UnsupportedAgentFlags",
-        NotReadyReason::NotOffered => "NotOffered",
-        NotReadyReason::ExecutorFailed => "ExecutorFailed",
-    };
-    json!({"type": "Ready", "status": "False", "reason": reason, "message": message})
+        |kind, status, reason, message| json!({"type": kind, "status": status, "reason": reason, "message": message});
+    let mut conditions =
+        PRESSURE_CONDITIONS.map(|kind| condition(kind, "False", IDLE_REASON, NO_KUBELET_MESSAGE)).to_vec();
+    conditions.push(match &info.not_ready {
+        Some(NotReady { reason, message }) => condition("Ready", "False", reason.as_str(), message.as_str()),
+        None => condition("Ready", "True", IDLE_REASON, IDLE_MESSAGE),
+    });
+    json!({
+        "capacity": amounts(info.capacity),
+        "allocatable": amounts(info.allocatable),
+        "conditions": conditions,
+        "addresses": addresses(info),
+        // Mesos may give the last kubelet's port to another framework.
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": 0}},
+    })
 }
 
 fn addresses(info: &AgentDescription) -> Vec<Value> {

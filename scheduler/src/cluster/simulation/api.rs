@@ -95,7 +95,11 @@ impl FakeApiServer {
                     labels.remove(key);
                     labels.extend(value.as_str().map(|value| (key.clone(), value.to_owned())));
                 }
-                node.metadata.annotations = serde_json::from_value(patch["metadata"]["annotations"].clone()).unwrap();
+                let annotations = node.metadata.annotations.get_or_insert_default();
+                for (key, value) in patch["metadata"]["annotations"].as_object().unwrap() {
+                    annotations.remove(key);
+                    annotations.extend(value.as_str().map(|value| (key.clone(), value.to_owned())));
+                }
                 node
             }
             (NodeWrite::PatchStatus(patch), Some(node)) => {

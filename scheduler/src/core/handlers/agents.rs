@@ -9,6 +9,7 @@ use mesolet_proto::v1::master::response::get_agents;
 use mesolet_proto::v1::scheduler::event;
 use mesolet_proto::v1::{AgentId, ExecutorId, ExecutorInfo, TaskState, TaskStatus};
 
+use crate::core::agents::Agent;
 use crate::core::{AgentList, Core, CorePhase, Notice, Timer, agent_node, reconciler};
 
 impl Core {
@@ -36,20 +37,30 @@ impl Core {
             let Some(id) = &agent.agent_info.id else { continue };
             listed.insert(id);
             self.update_agent(now, agent);
-            // The list may also be older than a launch.
-            let may_be_incomplete = list.executors_hidden || self.is_busy(id);
-            let listed = executors.remove(id).unwrap_or_default();
-            self.notify_if_changed(id, |core| core.sync_executor_from_list(now, id, &listed, may_be_incomplete));
+            if !self.listing_schedule.may_miss_executor_change(id) {
+                // The list may also be older than a pod's launch.
+                let may_be_incomplete = list.executors_hidden || self.is_busy(id);
+                let listed = executors.remove(id).unwrap_or_default();
+                self.notify_if_changed(id, |core| core.sync_executor_from_list(now, id, &listed, may_be_incomplete));
+            }
+            self.set_idle_timer(now, id);
             self.shut_down_if_drained(now, id, agent.drain_info.is_some());
         }
         let missing: Vec<_> = self.agents.iter().map(|(id, _)| id).filter(|id| !listed.contains(id)).cloned().collect();
         missing.iter().for_each(|id| self.handle_agent_removed(id));
         self.agents.free_unused_totals();
+        // No event says that an agent has been reactivated, and the framework gets no offer while it is suppressed.
+        let is_deactivated_node =
+            |agent: &Agent| agent.node_object.is_some() && agent.listing.as_ref().is_some_and(|it| it.deactivated);
+        if self.keeps_executors && self.agents.iter().any(|(_, agent)| is_deactivated_node(agent)) {
+            self.request_agent_list(now);
+        }
     }
 
     pub(crate) fn handle_agent_added(&mut self, now: Instant, listed: &get_agents::Agent) {
         self.update_agent(now, listed);
-        self.listing_schedule.handle_agent_added(now, &mut self.out);
+        // It may be one that returns with an executor.
+        self.listing_schedule.refresh(now, &mut self.out);
     }
 
     pub(in crate::core) fn update_agent(&mut self, now: Instant, listed: &get_agents::Agent) {
@@ -59,6 +70,9 @@ impl Core {
         self.notify_if_changed(id, |core| {
             let port = u16::try_from(info.port()).unwrap_or_default();
             core.set_agent_node(id, agent_node(&info.hostname, port, &info.attributes, info.domain.as_ref()));
+            if core.agents.readiness_mut(id).is_some_and(|it| it.handle_listed(listed.last_registered_at())) {
+                core.starts.reset_backoff(id);
+            }
             // Retry pods with host ports: an unmanaged port cannot be allocated until the agent's total is known.
             if core.agents.set_listing(id, listed)
                 && core.offers.remainder(id).is_some()
@@ -93,6 +107,7 @@ impl Core {
     pub(crate) fn set_node_object(&mut self, now: Instant, id: &AgentId, node: &Arc<Node>) {
         if self.agents.get(id).is_some() {
             self.placer.set_node_object(&node.name, Some(node.clone()));
+            self.out.timers.cancel(&Timer::IdleExecutor(id.clone()));
         }
         if self.agents.set_node_object(id, Some(node.clone()), &mut self.out) {
             self.request_offers(now);
@@ -103,6 +118,7 @@ impl Core {
     pub(crate) fn remove_node_object(&mut self, id: &AgentId, name: &str) {
         self.placer.set_node_object(name, None);
         self.agents.set_node_object(id, None, &mut self.out);
+        self.starts.cancel(id, &mut self.out);
     }
 
     /// An agent with tasks is kept until they end, since its pods may still run.
@@ -110,6 +126,7 @@ impl Core {
         if self.agents.clear_listing(id) {
             let in_use = self.has_executor_on(id) || self.has_tasks_on(id);
             self.sweeps.handle_agent_unlisted(id, self.agents.node_name(id), in_use);
+            self.starts.handle_agent_unlisted(id, &mut self.out);
             self.out.notify(Notice::AgentChanged(id.clone()));
         }
         if !self.has_tasks_on(id) && !self.offers.holds_offer_of(id) && self.agents.remove(id) {
@@ -158,10 +175,13 @@ impl Core {
         if ran_pods && wait_status == Some(0) {
             self.sweeps.mark_clean(id, self.agents.node_name(id), &mut self.out);
         } else if ran_pods {
-            self.rollout.handle_executor_died(now, id, &mut self.out);
             self.schedule_sweep(now, id);
         }
         if is_known {
+            if wait_status != Some(0) {
+                self.rollout.handle_executor_died(now, id, &mut self.out);
+            }
+            self.listing_schedule.handle_executor_changed(id);
             self.rollout.forget(id);
             self.out.stop_awaiting_executor_exit(id);
         }
@@ -194,9 +214,9 @@ impl Core {
         }
     }
 
-    /// Whether a pod's task or a sweep's is on the agent, or on its way.
+    /// Whether a task, with a pod or without, is on the agent, or on its way.
     pub(super) fn is_busy(&self, id: &AgentId) -> bool {
-        self.has_tasks_on(id) || self.sweeps.task_on(id).is_some()
+        self.has_tasks_on(id) || self.sweeps.task_on(id).is_some() || self.starts.task_on(id).is_some()
     }
 
     pub(in crate::core) fn shut_down_idle_executors(&mut self, now: Instant) {

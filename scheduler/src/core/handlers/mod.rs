@@ -6,5 +6,6 @@ mod drains;
 mod offers;
 mod pods;
 mod readiness;
+mod starts;
 mod sweeps;
 mod tasks;

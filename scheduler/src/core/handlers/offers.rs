@@ -9,6 +9,7 @@ use mesolet_pod::{NamespacedName, PodExt};
 use mesolet_proto::resources::{CPUS, Resources, Scalar};
 use mesolet_proto::v1::{AgentId, ExecutorInfo, KillPolicy, Offer, TaskInfo};
 
+use crate::core::agents::Agent;
 use crate::core::assumed::ASSUME_TIMEOUT;
 use crate::core::gangs::GangPhase;
 use crate::core::offers::{AgentOffers, CycleOffers};
@@ -22,10 +23,10 @@ const DEFAULT_AGENT_PORT: u16 = 5051;
 
 impl Core {
     fn needs_offers(&self) -> bool {
-        self.pods.has_waiting() || !self.sweeps.due.is_empty()
+        self.pods.has_waiting() || !self.sweeps.due.is_empty() || !self.starts.due().is_empty()
     }
 
-    /// Schedules a cycle over the held offers and a `REVIVE`, if a pod or a sweep waits for an offer.
+    /// Schedules a cycle over the held offers and a `REVIVE`, if a pod, a sweep or a start waits for an offer.
     pub(in crate::core) fn request_offers(&mut self, now: Instant) {
         if self.out.connected && self.needs_offers() {
             self.offers.request_cycle();
@@ -77,6 +78,7 @@ impl Core {
         }
         self.place_pods(now, &mut cycle);
         self.launch_sweeps(now, &mut cycle);
+        self.launch_starts(now, &mut cycle);
 
         if self.pods.has_waiting() {
             for (id, offers) in &mut cycle {
@@ -93,8 +95,13 @@ impl Core {
 
     /// Compares what an agent's offers say of its executors with the registry.
     fn sync_executor_from_offers(&mut self, now: Instant, id: &AgentId, offers: &AgentOffers) {
+        let summary = |agent: &Agent| (agent.is_known_vacant(), agent.listing.as_ref().map(|it| it.deactivated));
+        let before = self.agents.get(id).map(summary);
         self.agents.handle_offers(id, offers, self.is_busy(id), self.kubelet_port);
         let Some(agent) = self.agents.get(id) else { return };
+        if before != Some(summary(agent)) {
+            self.out.notify(Notice::AgentChanged(id.clone()));
+        }
         if agent.executor.is_none() {
             self.rollout.forget(id);
         }
@@ -196,7 +203,12 @@ impl Core {
     }
 
     /// If the agent has no executor, records a new one with the extra `flag` and its share of the `offer`.
-    fn ensure_executor(&mut self, id: &AgentId, flag: Option<String>, offer: &OfferAllocation) -> Option<ExecutorInfo> {
+    pub(super) fn ensure_executor(
+        &mut self,
+        id: &AgentId,
+        flag: Option<String>,
+        offer: &OfferAllocation,
+    ) -> Option<ExecutorInfo> {
         let (executor_id, agent) = (self.random(), self.agents.get(id)?);
         if let Some(executor) = &agent.executor {
             return Some(executor.info.unpack());

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use mesolet_contract::agent_flags::AgentFlags;
-use mesolet_proto::v1::{AgentId, ExecutorId};
+use mesolet_proto::v1::AgentId;
 
 use crate::core::Core;
 use crate::core::readiness::Readiness;
@@ -19,17 +19,19 @@ impl Core {
         }
     }
 
-    /// Only a Node keeps pods away from an agent whose executors fail. No pod would then show that they work again, so
-    /// a sweep, which starts an executor with no pod, is repeated until one succeeds.
-    pub(super) fn handle_failed_start(&mut self, now: Instant, id: &AgentId, executor: &ExecutorId, cause: &str) {
+    /// Only a Node keeps pods away from an agent whose executors fail. `attempt` tells one executor from the next.
+    pub(super) fn handle_failed_start(&mut self, now: Instant, id: &AgentId, attempt: &str, cause: &str) {
         if self.has_api_server() {
-            self.change_readiness(id, |readiness| readiness.handle_failed_start(executor, cause));
+            self.change_readiness(id, |readiness| readiness.handle_failed_start(attempt, cause));
             self.retry_failing_agent(now, id);
         }
     }
 
+    /// No pod would show that the agent's executors work again, so a sweep, which starts an executor with no pod, is
+    /// repeated until one succeeds. Where executors are kept, the start tasks show it, unless a sweep is needed anyway.
     pub(super) fn retry_failing_agent(&mut self, now: Instant, id: &AgentId) {
-        if self.agents.get(id).is_some_and(|agent| agent.readiness.executors_keep_failing()) {
+        let is_failing = self.agents.get(id).is_some_and(|agent| agent.readiness.executors_keep_failing());
+        if is_failing && (!self.keeps_executors || self.needs_sweep(id, self.agents.node_name(id))) {
             self.sweeps.schedule_attempts(now, id, &mut self.out);
         }
     }

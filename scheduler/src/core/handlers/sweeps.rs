@@ -53,6 +53,9 @@ impl Core {
     }
 
     fn fail_sweep(&mut self, now: Instant, id: &AgentId, cause: &str) {
+        if let Some(task) = self.sweeps.task_on(id).filter(|_| self.keeps_executors).cloned() {
+            self.change_readiness(id, |readiness| readiness.handle_failed_start(task.as_str(), cause));
+        }
         self.sweeps.fail(now, id, self.agents.node_name(id), cause, &mut self.out);
         self.notify_if_changed(id, |core| core.agents.forget_sweeper(id));
         self.retry_failing_agent(now, id);

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, sweep};
+use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, start, sweep};
 use mesolet_pod::PodUid;
 use mesolet_proto::acl::Acl;
 use mesolet_proto::v1::scheduler::{call, event};
@@ -72,6 +72,8 @@ impl Core {
         let id = status.task_id.as_str().parse::<TaskId>().ok();
         if sweep::is_task(&status.task_id) {
             self.handle_sweep_status(now, &status);
+        } else if start::is_task(&status.task_id) {
+            self.handle_start_status(now, &status);
         } else {
             self.handle_pod_status(now, id.as_ref(), &status);
         }
@@ -155,7 +157,7 @@ impl Core {
                     self.agents.handle_failed_launch(&agent);
                     new_executor
                         .iter()
-                        .for_each(|executor| self.handle_failed_start(now, &agent, executor, &last.message));
+                        .for_each(|executor| self.handle_failed_start(now, &agent, executor.as_str(), &last.message));
                 }
                 self.end_task(now, id, last);
             }
@@ -189,7 +191,7 @@ impl Core {
         }
         // Any other `TASK_ERROR` is about the task, and one pod must not make a Node unready.
         if !task.joined_executor && (state == TaskState::TaskFailed || unauthorized) {
-            self.handle_failed_start(now, &task.launch.agent, &task.launch.executor, &message);
+            self.handle_failed_start(now, &task.launch.agent, task.launch.executor.as_str(), &message);
         }
         self.pods.requeue_later(now, id.uid(), &message, &mut self.out);
         self.out.notify(Notice::LaunchFailed { task: id.clone(), message, executor_at_fault, executor_died });

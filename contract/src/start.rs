@@ -1,0 +1,50 @@
+//! The start task, which has no pod. Mesos starts an executor only for a task, so this one gives a node its kubelet. It
+//! finishes once the kubelet runs, and the executor stays.
+
+use mesolet_proto::v1::TaskId;
+use serde::{Deserialize, Serialize};
+
+use crate::{EncodedKubeletConfig, Error, versioned};
+
+pub const TASK_NAME: &str = "mesolet-start";
+
+pub fn task_id(random: u64) -> TaskId {
+    TaskId::new(format!("{TASK_NAME}-{random:016x}"))
+}
+
+/// A pod's task ID may begin with the same name, as its namespace, but it always has dots.
+pub fn is_task(id: &TaskId) -> bool {
+    id.as_str().starts_with(TASK_NAME) && !id.as_str().contains('.')
+}
+
+/// The task's `TaskInfo.data`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Data {
+    pub settings: EncodedKubeletConfig,
+}
+
+impl Data {
+    pub fn encode(&self) -> Vec<u8> {
+        versioned::encode(self)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        versioned::decode("the task's data", bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_reads_and_is_what_is_written() {
+        let stored = br#"{"version":1,"settings":{"generation":3,"flags":{"max-pods":"9"}}}"#;
+        assert_eq!(Data::decode(stored).unwrap().encode(), stored);
+    }
+
+    #[test]
+    fn a_pod_in_a_namespace_of_the_same_name_is_no_start_task() {
+        assert!(is_task(&task_id(7)) && !is_task(&"mesolet-start.web.u.00000001.v1".into()));
+    }
+}
