@@ -31,6 +31,7 @@
 //! | `spec`, `volumes`, `images`, `probes`, `logs` | A pod's sandbox and container specs for the runtime; its volumes, images, probes and hooks, and logs. |
 //! | `pod_context`, `objects`, `downward` | What those read: the pod, its ConfigMaps and Secrets, and the downward API. |
 //! | `cgroups` | The pods' cgroups: their names, limits and usage. |
+//! | `huge_pages`, `user_namespaces` | The host's huge pages and each pod's share; the host IDs of each pod's user namespace. |
 //! | `report`, `events`, `metrics` | The outputs: statuses, events and Prometheus metrics. |
 //! | `cluster`, `server`, `certificates` | Talking to an API server; the kubelet's HTTPS API; what the caller reports of the certificates for both. |
 //! | `eviction`, `gc`, `stats`, `machine` | Node pressure, garbage collection, disk and PID usage, and the node's CPUs and memory. |
@@ -52,6 +53,7 @@ mod error;
 mod events;
 mod eviction;
 mod gc;
+mod huge_pages;
 mod images;
 mod labels;
 pub mod logs;
@@ -76,6 +78,7 @@ mod sync;
 mod testing;
 mod throttle;
 mod trash;
+mod user_namespaces;
 mod volumes;
 mod worker;
 

@@ -25,7 +25,8 @@ impl MachineInfo {
     /// For a kubelet that has the whole machine.
     pub fn of_host() -> io::Result<Self> {
         let capacity = Capacity { cpus: Millicpus(host_cores()? * 1000), memory: HostMemory::read()?.total };
-        Ok(Self { capacity, allocatable: capacity, allocated: None })
+        let memory = Bytes(capacity.memory.0.saturating_sub(crate::huge_pages::total().0));
+        Ok(Self { capacity, allocatable: Capacity { memory, ..capacity }, allocated: None })
     }
 }
 

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{
-    ConfigMap, PersistentVolume, PersistentVolumeClaim, Secret, Service, ServiceAccountTokenProjection,
+    ConfigMap, PersistentVolume, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccountTokenProjection,
 };
-use mesolet_pod::ReferencedObjects;
+use mesolet_pod::{ReferencedObjects, manifest};
 
 type Result<T> = std::result::Result<T, ObjectError>;
 /// The keys and values of a ConfigMap or Secret.
@@ -23,6 +23,8 @@ pub(crate) enum ObjectError {
     TokenNeedsApiServer,
     #[error("only a pod from an API server can have a claim")]
     ClaimNeedsApiServer,
+    #[error("runtimeclass.node.k8s.io {0:?} not found")]
+    NoRuntimeClass(String),
     /// The error of the [`Objects`] implementation.
     #[error(transparent)]
     Lookup(Box<dyn std::error::Error + Send + Sync>),
@@ -53,6 +55,11 @@ pub(crate) trait Objects: Send + Sync {
     /// Fails unless the claim is bound.
     async fn claim(&self, _name: &str) -> Result<Claim> {
         Err(ObjectError::ClaimNeedsApiServer)
+    }
+
+    /// The handler of the pod's RuntimeClass, `class`.
+    async fn runtime_handler(&self, pod: &Pod, class: &str) -> Result<String> {
+        manifest::runtime_handler(pod).map(str::to_owned).ok_or_else(|| ObjectError::NoRuntimeClass(class.to_owned()))
     }
 
     /// Returns when an object that was looked up has changed, or a token is due for renewal. Cancel-safe.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_config::KubeletConfig;
 use mesolet_pod::PodUid;
+use mesolet_runtime::RuntimeFeatures;
 
 use crate::events::EventRecorder;
 use crate::objects::Objects;
@@ -16,6 +17,7 @@ pub(crate) struct PodContext<'a> {
     pub(crate) node: &'a LocalNode,
     pub(crate) settings: Arc<KubeletConfig>,
     pub(crate) machine: MachineInfo,
+    pub(crate) runtime: Arc<RuntimeFeatures>,
     pub(crate) uid: &'a PodUid,
     pub(crate) pod: &'a Pod,
     pub(crate) objects: &'a dyn Objects,

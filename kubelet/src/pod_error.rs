@@ -32,7 +32,8 @@ macro_rules! reasons {
 
 reasons! {
     // Admission rejected the pod.
-    AppArmor, Forbidden, NodeAffinity, NodePorts, OutOfcpu, OutOfmemory, OutOfpods, SysctlForbidden, TooManyContainers,
+    AppArmor, Forbidden, NodeAffinity, NodePorts, OutOfcpu, OutOfmemory, OutOfpods, SysctlForbidden,
+    SupplementalGroupsPolicyNotSupported, TooManyContainers,
     UnsupportedField,
     // The kubelet ended the pod.
     DeadlineExceeded, Evicted,

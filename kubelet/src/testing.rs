@@ -5,6 +5,7 @@ use std::sync::Arc;
 use mesolet_config::KubeletConfig;
 use mesolet_pod::{Bytes, Millicpus, PodBundle, PodExt, PodUid, manifest};
 use mesolet_podsource::Source;
+use mesolet_runtime::RuntimeFeatures;
 
 use crate::events::{EventLog, EventRecorder};
 use crate::pod_context::PodContext;
@@ -15,6 +16,7 @@ pub(crate) struct Fixture {
     pub(crate) bundle: PodBundle,
     pub(crate) node: LocalNode,
     pub(crate) settings: Arc<KubeletConfig>,
+    pub(crate) runtime: Arc<RuntimeFeatures>,
     events: EventRecorder,
     _dir: tempfile::TempDir,
 }
@@ -40,7 +42,7 @@ impl Fixture {
         let (bundle, dir) = (bundle(rest), tempfile::tempdir().unwrap());
         let settings = Arc::new(settings(flags));
         let events = Arc::new(EventLog::new(Arc::default(), false)).recorder(bundle.uid(), bundle.pod().full_name());
-        Self { bundle, node: LocalNode::in_dir(dir.path()), settings, events, _dir: dir }
+        Self { bundle, node: LocalNode::in_dir(dir.path()), settings, runtime: Arc::default(), events, _dir: dir }
     }
 
     pub(crate) fn context(&self) -> PodContext<'_> {
@@ -49,6 +51,7 @@ impl Fixture {
             node: &self.node,
             settings: self.settings.clone(),
             machine: MachineInfo { capacity, allocatable: capacity, allocated: None },
+            runtime: self.runtime.clone(),
             uid: self.bundle.uid(),
             pod: self.bundle.pod(),
             objects: self.bundle.referenced_objects().as_ref(),

@@ -9,7 +9,7 @@ use std::process::Command;
 fn main() -> Result<(), Box<dyn Error>> {
     pause()?;
     println!("cargo::rerun-if-changed=proto");
-    let files = ["cri.proto", "content.proto", "events.proto", "images.proto", "leases.proto"];
+    let files = ["cri.proto", "content.proto", "events.proto", "images.proto", "introspection.proto", "leases.proto"];
     let descriptors = protox::compile(files, ["proto"])?;
     tonic_prost_build::configure().build_server(false).btree_map(".").compile_fds(descriptors)?;
     Ok(())

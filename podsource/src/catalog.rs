@@ -225,9 +225,8 @@ pub(crate) mod tests {
     fn a_manifest_that_goes_bad_keeps_its_last_good_pods() {
         let mut catalog = Catalog::new(Source::File, ManifestScope::Cluster);
         let good = read(&mut catalog, &[("a", &pod("p", "one"))]);
-        let unsupported = pod("p", "two") + "  hostUsers: false";
-        for (bad, cause) in
-            [("# nothing yet", "no objects"), ("kind: [", "not valid YAML"), (&unsupported, "hostUsers")]
+        let unsupported = pod("p", "two") + "  os: {name: windows}";
+        for (bad, cause) in [("# nothing yet", "no objects"), ("kind: [", "not valid YAML"), (&unsupported, "os.name")]
         {
             let contents = read(&mut catalog, &[("a", bad)]);
             assert_eq!(contents.pods, good.pods);

@@ -252,7 +252,7 @@ mod tests {
             ("/web", TOKEN, pod("P", "one"), 422, "web:3: metadata.name"),
             ("/web", TOKEN, String::new(), 422, "no objects"),
             ("/new", TOKEN, pod("p", "two"), 422, "also comes from web:1"),
-            ("/new", TOKEN, pod("q", "one") + "  hostUsers: false", 422, "spec.hostUsers"),
+            ("/new", TOKEN, pod("q", "one") + "  os: {name: windows}", 422, "spec.os.name"),
         ] {
             let answer = call(address, Method::PUT, path, token, &body).await;
             assert!(answer.0 == status && answer.1.contains(cause), "{answer:?}");

@@ -86,23 +86,13 @@ impl<'m> Floor<'m> {
         let name = format!("floor{number}");
         let dir = std::path::Path::new("/var/lib/floor").join(&name);
         fs::create_dir_all(&dir).unwrap();
+        let pod = NamespacedName { namespace: "default".into(), name: name.clone() };
         SandboxSpec {
-            pod: NamespacedName { namespace: "default".into(), name: name.clone() },
-            uid: PodUid::new(name.clone()).unwrap(),
             node_key: "floor".into(),
-            attempt: 0,
-            labels: Labels::new(),
-            hostname: name,
-            dns: <_>::default(),
-            ports: Vec::new(),
-            host_network: false,
-            host_ipc: false,
-            pid: <_>::default(),
-            sysctls: <_>::default(),
-            privileged: false,
             cgroup_parent: self.machine.cgroup_root().into(),
             log_dir: dir.clone(),
             state_dir: dir,
+            ..SandboxSpec::new(pod, PodUid::new(name).unwrap())
         }
     }
 }

@@ -13,7 +13,7 @@ spec:
       containers:
         - {name: c, image: a, resources: {limits: {cpu: 1.5, memory: 1G}}, ports: [{containerPort: 80, hostPort: 8080}]}
 --- {apiVersion: v1, kind: Service, metadata: {name: web}}
---- {apiVersion: v1, kind: Pod, metadata: {name: own-users}, spec: {hostUsers: false, containers: [{name: c, image: a}]}}
+--- {apiVersion: v1, kind: Pod, metadata: {name: not-linux}, spec: {os: {name: windows}, containers: [{name: c, image: a}]}}
 ";
 
 fn check(machine: &Machine, words: &[&str]) -> Output {
@@ -31,8 +31,8 @@ fn the_table_shows_what_each_pod_requests_and_why_one_cannot_run() {
         [
             "NAMESPACE  NAME       KIND        CPUS  MEM    PORTS",
             "shop       web        Deployment  1.5   954Mi  8080",
-            "default    own-users  Pod         0.1   64Mi   -",
-            "  cannot run: pods/a.yaml:10: spec.hostUsers: not supported: mesolet makes no user namespaces",
+            "default    not-linux  Pod         0.1   64Mi   -",
+            "  cannot run: pods/a.yaml:10: spec.os.name: not supported: mesolet runs Linux containers only",
         ]
     );
 }
@@ -49,10 +49,10 @@ fn json_output_reads_stdin_and_applies_the_default_requests() {
         serde_json::from_str::<Value>(&output.stdout).unwrap(),
         json!([
             {"namespace": "shop", "name": "web", "cpus": 1.5, "mem": 954, "ports": [8080]},
-            {"namespace": "default", "name": "own-users", "cpus": 2.0, "mem": 1024, "ports": []},
+            {"namespace": "default", "name": "not-linux", "cpus": 2.0, "mem": 1024, "ports": []},
         ])
     );
-    assert!(output.stderr.starts_with("cannot run: <stdin>:10: spec.hostUsers"), "{output}");
+    assert!(output.stderr.starts_with("cannot run: <stdin>:10: spec.os.name"), "{output}");
 }
 
 #[test]

@@ -5,13 +5,16 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use mesolet_pod::Bytes;
+use mesolet_runtime::huge_page_name;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::limits::Limits;
+use crate::huge_pages::BySize;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const MEMORY_AND_SWAP: &str = "memory.memsw.limit_in_bytes";
+const HUGETLB: &str = "hugetlb";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 
 pub(super) struct Hierarchies {
@@ -62,12 +65,39 @@ impl Hierarchies {
 
     /// On v2 a cgroup has a controller only if each ancestor enables it for its children.
     pub(super) fn enable_controllers(&self, cgroup: &Path) -> io::Result<()> {
+        let mut present = CONTROLLERS.into_iter().filter(|controller| self.has_controller(controller));
+        present.try_for_each(|controller| self.enable_controller(controller, cgroup))
+    }
+
+    fn enable_controller(&self, controller: &str, cgroup: &Path) -> io::Result<()> {
         let ancestors: Vec<_> = cgroup.ancestors().skip(1).filter(|_| self.v2).collect();
-        for controller in CONTROLLERS.into_iter().filter(|controller| self.has_controller(controller)) {
-            for ancestor in ancestors.iter().rev() {
-                let file = self.dir(controller, ancestor).join("cgroup.subtree_control");
-                if !file_lists(&file, controller) {
-                    write(&file, &format!("+{controller}"))?;
+        for ancestor in ancestors.iter().rev() {
+            let file = self.dir(controller, ancestor).join("cgroup.subtree_control");
+            if !file_lists(&file, controller) {
+                write(&file, &format!("+{controller}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Under either driver, since systemd does not manage this controller. As upstream, a kernel without it has no
+    /// limits.
+    pub(super) fn limit_huge_pages(&self, cgroup: &Path, limits: &BySize) -> io::Result<()> {
+        if !self.has_controller(HUGETLB) {
+            return Ok(());
+        }
+        let dir = self.dir(HUGETLB, cgroup);
+        fs::create_dir_all(&dir).map_err(|error| with_advice(&dir, "make", &error))?;
+        self.enable_controller(HUGETLB, cgroup)?;
+        let suffix = if self.v2 { "max" } else { "limit_in_bytes" };
+        for (size, limit) in limits {
+            // With a limit on reservations (Linux 5.7) `mmap` fails; without, the process gets SIGBUS at first use.
+            for counter in ["", ".rsvd"] {
+                let file = dir.join(format!("{HUGETLB}.{}{counter}.{suffix}", huge_page_name(*size)));
+                match write(&file, &limit.0.to_string()) {
+                    // An adopted pod may already use more, and must keep running.
+                    Err(error) if error.kind() == ErrorKind::ResourceBusy => tracing::warn!("{error}"),
+                    result => result.or_else(ignore_gone)?,
                 }
             }
         }

@@ -6,7 +6,7 @@ use mesolet_pod::requests::{self, CPU, MEMORY};
 use mesolet_pod::{Bytes, Millicpus, PodExt, QosClass, Quantity, is_sidecar};
 use mesolet_runtime::{CpuQuota, Resources};
 
-use crate::MachineInfo;
+use crate::{MachineInfo, huge_pages};
 
 const MIN_SHARES: u64 = 2;
 const MAX_SHARES: u64 = 1 << 18;
@@ -102,8 +102,30 @@ pub(crate) fn of_container(pod: &Pod, container: &Container, capacity: Bytes, se
         cpu_shares: shares(requests::container_request(container, CPU).or(limit(CPU)).unwrap_or_default().millicpus()),
         cpu_quota: quota(limit(CPU), settings),
         memory_limit: limit(MEMORY).map(Quantity::bytes),
+        huge_page_limits: huge_pages::container_limits(pod, container),
         oom_score_adj: oom_score(pod, container, capacity),
     }
+}
+
+/// What the runtime is told of the whole pod: the total of its containers, and its overhead.
+pub(crate) fn of_sandbox(pod: &Pod, settings: &CgroupConfig) -> [Resources; 2] {
+    let overhead = |resource| requests::overhead(pod, resource).milli();
+    let net = |resource, total: Quantity| Quantity::from_milli(total.milli().saturating_sub(overhead(resource)));
+    let limit = |resource| requests::pod_limit(pod, resource).map(|total| net(resource, total));
+    let extra = |resource| Some(requests::overhead(pod, resource)).filter(|amount| !amount.is_zero());
+    let containers = Resources {
+        cpu_shares: shares(net(CPU, requests::pod_request(pod, CPU)).millicpus()),
+        cpu_quota: quota(limit(CPU), settings),
+        memory_limit: limit(MEMORY).map(Quantity::bytes),
+        ..Resources::default()
+    };
+    let overhead = Resources {
+        cpu_shares: extra(CPU).map_or(0, |cpus| shares(cpus.millicpus())),
+        cpu_quota: quota(extra(CPU), settings),
+        memory_limit: extra(MEMORY).map(Quantity::bytes),
+        ..Resources::default()
+    };
+    [containers, overhead]
 }
 
 fn shares(cpus: Millicpus) -> u64 {
@@ -198,6 +220,14 @@ mod tests {
         assert_eq!(Limits::of_pod(&whole, &settings(&[("cpu-cfs-quota", "false")])).quota, None);
         let open = pod(json!({"containers": [limited, {}]}));
         assert_eq!(Limits::of_pod(&open, &settings(&[])), Limits::with_cpu_weight(Millicpus(1000)));
+    }
+
+    #[test]
+    fn the_runtime_is_told_the_containers_total_and_the_overhead_apart() {
+        let limited = json!({"resources": {"requests": {"cpu": "1"}, "limits": {"memory": "64Mi"}}});
+        let pod = pod(json!({"containers": [limited, limited], "overhead": {"cpu": "500m", "memory": "1Mi"}}));
+        let told = of_sandbox(&pod, &settings(&[])).map(|it| (it.cpu_shares, it.memory_limit));
+        assert_eq!(told, [(2048, Some(Bytes(128 << 20))), (512, Some(Bytes(1 << 20)))]);
     }
 
     #[test]

@@ -31,7 +31,7 @@ use tokio::time::Instant;
 pub(crate) use self::details::{Details, DeviceIo, DeviceNumber, MAX_DEVICES, Pressure};
 use self::files::{Hierarchies, children, read_number};
 use self::limits::Limits;
-pub(crate) use self::limits::{memory_ceiling, of_container as container_resources};
+pub(crate) use self::limits::{memory_ceiling, of_container as container_resources, of_sandbox as sandbox_resources};
 use self::name::CgroupName;
 pub(crate) use self::usage::{Cgroup, Usage};
 use crate::metrics::Metrics;
@@ -114,6 +114,8 @@ impl PodCgroups for CgroupTree {
             limits.processes = self.pid_capacity().map(|capacity| capacity / 4);
         }
         self.set(&name, limits).await?;
+        let (files, path, huge_pages) = (self.files.clone(), name.path(), crate::huge_pages::pod_limits(pod));
+        spawn_blocking(move || files.limit_huge_pages(&path, &huge_pages)).await??;
         Ok(name.driver_name())
     }
 

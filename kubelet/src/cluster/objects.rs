@@ -1,4 +1,4 @@
-//! Reads one pod's ConfigMaps, Secrets, Services, tokens and claims from the API server.
+//! Reads one pod's ConfigMaps, Secrets, Services, tokens, claims and RuntimeClass from the API server.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1 as api;
 use k8s_openapi::api::core::v1::ServiceAccountTokenProjection as TokenProjection;
+use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::{Api, Resource};
 use mesolet_kubeapi::explain;
 use mesolet_pod::PodExt;
@@ -30,6 +31,8 @@ enum ApiReadError {
     Token(kube::Error),
     #[error("error processing PVC {namespace}/{name}: {}", explain(cause))]
     Claim { namespace: String, name: String, cause: kube::Error },
+    #[error("cannot read the pod's RuntimeClass: {}", explain(.0))]
+    RuntimeClass(kube::Error),
     #[error("PVC {0} is not bound")]
     UnboundClaim(String),
     #[error("the volume of PVC {0} is bound to another claim")]
@@ -155,6 +158,12 @@ impl Objects for ApiObjects {
         let found = Claim { claim: Arc::new(claim), volume: Arc::new(volume) };
         lock(&self.claims).insert(name.to_owned(), found.clone());
         Ok(found)
+    }
+
+    async fn runtime_handler(&self, _: &api::Pod, class: &str) -> Result<String, ObjectError> {
+        let found = Api::<RuntimeClass>::all(self.cluster.client.clone()).get_opt(class).await;
+        let found = found.map_err(ApiReadError::RuntimeClass)?;
+        found.map(|found| found.handler).ok_or_else(|| ObjectError::NoRuntimeClass(class.to_owned()))
     }
 
     async fn changed(&self) {

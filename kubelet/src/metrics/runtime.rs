@@ -42,6 +42,10 @@ impl MeasuredRuntime {
 }
 
 impl Runtime for MeasuredRuntime {
+    fn features(&self) -> Arc<mesolet_runtime::RuntimeFeatures> {
+        self.inner.features()
+    }
+
     fn info(&self) -> &RuntimeInfo {
         self.inner.info()
     }
@@ -50,7 +54,7 @@ impl Runtime for MeasuredRuntime {
 #[async_trait]
 impl ContainerService for MeasuredRuntime {
     async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
-        let labels = [("runtime_handler", "")];
+        let labels = [("runtime_handler", spec.runtime_handler.as_str())];
         let _timer = self.metrics.time(&SANDBOX_DURATION, &labels);
         let result = self.time("run_podsandbox", self.inner.run_sandbox(spec)).await;
         result.inspect_err(|_| self.metrics.increment(&SANDBOX_ERRORS, &labels))

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Container;
 use mesolet_pod::{RestartAction, RestartPolicy};
-use mesolet_runtime::{ContainerId, ContainerState, Exit, Image, SandboxId};
+use mesolet_runtime::{AppliedSecurity, ContainerId, ContainerState, Exit, Image, SandboxId};
 
 use self::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
 use super::step::{RetryState, between};
@@ -59,6 +59,7 @@ pub(super) struct Run {
     /// The image as the runtime names it.
     pub(super) image: String,
     pub(super) image_id: String,
+    pub(super) security: AppliedSecurity,
     /// How long after this run's exit the next may begin.
     pub(super) backoff: Duration,
     pub(super) state: ContainerState,
@@ -200,6 +201,7 @@ impl Run {
             spec_image: String::new(),
             image: String::new(),
             image_id: String::new(),
+            security: AppliedSecurity::default(),
             backoff: Duration::ZERO,
             state,
             unconfirmed_starts: 0,

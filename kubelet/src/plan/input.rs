@@ -217,6 +217,9 @@ impl Planner {
         let Some(container) = self.container_named(&run_labels.container) else { return };
         if let Some(run) = container.run_mut(&status.id) {
             let was_created = run.state == ContainerState::Created;
+            if status.state != ContainerState::Created {
+                run.security = status.security;
+            }
             if state_rank(&status.state) > state_rank(&run.state) {
                 run.state = status.state;
             }
@@ -231,6 +234,7 @@ impl Planner {
             spec_image: run_labels.image,
             image: status.image,
             image_id: status.image_id,
+            security: status.security,
             backoff: run_labels.backoff,
             passed_startup,
             passed_readiness,

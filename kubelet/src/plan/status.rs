@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as api;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use mesolet_pod::{PodExt, QosClass};
-use mesolet_runtime::{ContainerState, Exit};
+use mesolet_runtime::{ContainerState, ContainerUser, Exit};
 
 use super::container::ContainerKind::{self, Ephemeral, Init, Regular, Sidecar};
 use super::container::{LOST_REASON, Run, TrackedContainer};
@@ -123,7 +123,10 @@ impl Planner {
             last_state: Some(last_run.and_then(ended).unwrap_or_default()),
             allocated_resources: shown.and(resources.requests.clone()),
             resources: shown.map(|_| resources),
-            volume_mounts: some_if_any(container.spec.volume_mounts.iter().flatten().map(mount_status).collect()),
+            volume_mounts: some_if_any(
+                container.spec.volume_mounts.iter().flatten().map(|it| mount_status(it, shown)).collect(),
+            ),
+            user: shown.and_then(|run| run.security.user.as_ref()).map(user_status),
             ..Default::default()
         }
     }
@@ -261,9 +264,18 @@ pub(crate) fn lost_state(message: Option<&str>) -> api::ContainerState {
     api::ContainerState { terminated, ..Default::default() }
 }
 
-fn mount_status(mount: &api::VolumeMount) -> api::VolumeMountStatus {
+fn user_status(user: &ContainerUser) -> api::ContainerUser {
+    let supplemental_groups = some_if_any(user.supplemental_groups.clone());
+    api::ContainerUser { linux: Some(api::LinuxContainerUser { uid: user.uid, gid: user.gid, supplemental_groups }) }
+}
+
+fn mount_status(mount: &api::VolumeMount, run: Option<&Run>) -> api::VolumeMountStatus {
     let read_only = mount.read_only.filter(|read_only| *read_only);
-    let recursive_read_only = read_only.map(|_| "Disabled".to_owned());
+    let is_recursive = run.is_some_and(|run| match mount.recursive_read_only.as_deref() {
+        Some("IfPossible") => run.security.recursive_read_only,
+        mode => mode == Some("Enabled"),
+    });
+    let recursive_read_only = read_only.map(|_| if is_recursive { "Enabled" } else { "Disabled" }.to_owned());
     let (name, mount_path) = (mount.name.clone(), mount.mount_path.clone());
     api::VolumeMountStatus { name, mount_path, read_only, recursive_read_only }
 }

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use mesolet_config::AdmissionConfig;
 use mesolet_pod::{PodExt, Problem, support};
 use mesolet_podsource::Source;
-use mesolet_runtime::Profile;
+use mesolet_runtime::{Profile, RuntimeFeatures};
 
 use super::security;
 use crate::pod_error::{PodError, Reason};
@@ -56,6 +56,15 @@ pub(crate) fn admit(pod: &Pod, source: Source, is_scheduled: bool, settings: &Ad
     let has_apparmor = || std::fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|on| on.starts_with(b"Y"));
     if profiles.any(|profile| profile != Profile::Unconfined) && !has_apparmor() {
         return Err(PodError::new(Reason::AppArmor, "Cannot enforce AppArmor: AppArmor is not enabled on the host"));
+    }
+    Ok(())
+}
+
+/// The other features that a runtime may lack depend on the pod's handler, and fail its sandbox or container instead.
+pub(crate) fn check_runtime_features(pod: &Pod, runtime: &RuntimeFeatures) -> Result<(), PodError> {
+    if security::has_strict_groups(pod) && !runtime.supplemental_groups_policy {
+        let message = "SupplementalGroupsPolicy=Strict is not supported in this node";
+        return Err(PodError::new(Reason::SupplementalGroupsPolicyNotSupported, message));
     }
     Ok(())
 }
@@ -139,6 +148,17 @@ mod tests {
             assert!(allows(spec, Source::Url, &[(flag, "etcd,http")]) && allows(spec, Source::Push, &[(flag, "*")]));
             assert!(!allows(spec, Source::File, &[(flag, "")]) && !allows(spec, Source::ApiServer, &[(flag, "file")]));
         }
+    }
+
+    #[test]
+    fn strict_groups_need_a_runtime_that_has_them() {
+        let spec = "{containers: [{name: m, image: i}], securityContext: {supplementalGroupsPolicy: Strict}}";
+        let bundle = crate::testing::bundle(&format!("metadata: {{name: p}}\nspec: {spec}"));
+        let reason = |supplemental_groups_policy| {
+            let runtime = RuntimeFeatures { supplemental_groups_policy, ..<_>::default() };
+            check_runtime_features(bundle.pod(), &runtime).err().map(|error| error.reason)
+        };
+        assert_eq!([reason(true), reason(false)], [None, Some(Reason::SupplementalGroupsPolicyNotSupported)]);
     }
 
     #[test]

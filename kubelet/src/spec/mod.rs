@@ -4,13 +4,17 @@
 //! - `env`: the environment, and `$(VAR)` references. `env_file`: variables from a file in a volume.
 //! - `dns`: `resolv.conf`, the host name and `/etc/hosts`.
 //! - `mounts`, `security`: a container's mounts and security context.
+//! - `runtime_class`: the pod's handler, and the features that depend on it.
 
 mod admit;
 mod dns;
 mod env;
 mod env_file;
 mod mounts;
+mod runtime_class;
 mod security;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::path::PathBuf;
@@ -19,8 +23,9 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use mesolet_pod::{PodExt, requests};
 use mesolet_runtime::{ContainerSpec, Image, PidNamespace, PortMapping, Protocol, SandboxSpec};
 
-pub(crate) use self::admit::{admit, admit_ephemeral};
+pub(crate) use self::admit::{admit, admit_ephemeral, check_runtime_features};
 use self::env::expand;
+pub(crate) use self::runtime_class::resolve as resolve_runtime_class;
 pub(crate) use self::security::is_privileged;
 use crate::downward::DownwardError;
 use crate::objects::{ObjectError, ObjectKind};
@@ -30,17 +35,29 @@ use crate::volumes::MountedVolumes;
 /// The sandbox's state directory, relative to the pod's directory.
 pub(crate) const RUNTIME_DIR: &str = "runtime";
 
-/// The caller fills in `labels`, `attempt`, `cgroup_parent` and `log_dir`.
-pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, SpecError> {
+/// A copy of the whole pod, which no runtime reads and which would be repeated in every listing of sandboxes.
+const LAST_APPLIED_ANNOTATION: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// The caller adds its own `labels`, and fills in `attempt`, `resources`, `overhead`, `cgroup_parent` and `log_dir`.
+pub(crate) async fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, SpecError> {
     let (pod, spec) = (context.pod, context.pod.pod_spec());
     let host_network = pod.uses_host_network();
     let sysctls = spec.security_context.iter().flat_map(|security| security.sysctls.iter().flatten());
+    let (runtime_handler, security) = (runtime_class::handler(context).await?, spec.security_context.as_ref());
+    let [mut labels, mut annotations] =
+        [&pod.metadata.labels, &pod.metadata.annotations].map(|it| it.clone().unwrap_or_default());
+    // A pod's label must not pass for one by which mesolet, or the runtime, recognizes a sandbox or a container.
+    labels.retain(|key, _| !key.starts_with("io.") && !key.starts_with("runtime.mesolet/"));
+    annotations.remove(LAST_APPLIED_ANNOTATION);
     Ok(SandboxSpec {
-        pod: pod.full_name(),
-        uid: context.uid.clone(),
         node_key: context.node.key().to_owned(),
-        attempt: 0,
-        labels: Default::default(),
+        labels,
+        annotations,
+        user_namespace: runtime_class::user_namespace(context, &runtime_handler).await?,
+        runtime_handler,
+        user: security.and_then(|security| security.run_as_user),
+        group: security.and_then(|security| security.run_as_group),
+        selinux: security.and_then(|security| security.se_linux_options.clone()).map(security::selinux),
         hostname: if host_network { String::new() } else { dns::kernel_hostname(context)? },
         dns: dns::configure(context)?.0,
         ports: if host_network { Vec::new() } else { requests::host_ports(pod).iter().map(port_mapping).collect() },
@@ -49,9 +66,8 @@ pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, SpecError
         pid: pid_namespace(pod),
         sysctls: sysctls.map(|sysctl| (admit::normalize_sysctl(&sysctl.name), sysctl.value.clone())).collect(),
         privileged: pod.all_containers().any(is_privileged),
-        cgroup_parent: String::new(),
-        log_dir: PathBuf::new(),
         state_dir: context.node.pod_dir(context.uid).join(RUNTIME_DIR),
+        ..SandboxSpec::new(pod.full_name(), context.uid.clone())
     })
 }
 
@@ -152,6 +168,15 @@ pub(crate) enum SpecError {
     SubPath { volume: String, container: String, cause: io::Error },
     #[error("{violation} (pod: \"{pod}\", container: {container})")]
     RunAsNonRoot { violation: NonRootViolation, pod: String, container: String },
+    #[error("can't set `spec.hostUsers: false`, {0} does not support user namespaces")]
+    NoUserNamespaces(String),
+    #[error("create user namespace: {0}")]
+    UserNamespace(io::Error),
+    #[error(
+        "failed to resolve recursive read-only mode: volume {0:?} requested recursive read-only mode, but it is not \
+         supported by the runtime"
+    )]
+    NoRecursiveReadOnly(String),
     #[error("reading the node's /etc/hosts: {0}")]
     NodeHostsFile(io::Error),
     #[error("{path}: {cause}")]

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Container, VolumeMount};
 use mesolet_runtime::{Mount, Propagation};
 
 use super::env::{Environment, expand};
-use super::{SpecError, dns};
+use super::{SpecError, dns, runtime_class};
 use crate::pod_context::PodContext;
 use crate::volumes::{MountedVolumes, blocking, clean_path, sub_path};
 
@@ -23,12 +23,16 @@ pub(super) async fn build(
     volumes: &MountedVolumes,
 ) -> Result<Vec<Mount>, SpecError> {
     let pod_dir = context.node.pod_dir(context.uid);
-    let (mut mounts, mut whole_volumes) = (Vec::new(), Vec::new());
+    let (mut mounts, mut whole_volumes) = (Vec::<Mount>::new(), Vec::new());
     for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
         let Some(volume) = volumes.get(&mount.name) else {
             return Err(SpecError::UnknownVolume { volume: mount.name.clone(), container: container.name.clone() });
         };
         let container_path = clean_path(&mount.mount_path);
+        // Two spellings of one path pass validation. The later mount would cover the earlier, and Docker refuses both.
+        mounts.retain(|earlier| earlier.container_path != container_path);
+        whole_volumes.retain(|(earlier, _)| *earlier != container_path);
+        let recursive = runtime_class::is_recursive_read_only(context, mount).await?;
         let read_only = volume.read_only || mount.read_only == Some(true);
         // The runtime would drop the volume's other mount options, so the kubelet makes a read-only bind mount itself.
         let bind_read_only = read_only && volume.has_restrictive_mount_options().await;
@@ -49,7 +53,16 @@ pub(super) async fn build(
             Some("Bidirectional") => Propagation::Bidirectional,
             _ => Propagation::Private,
         };
-        mounts.push(Mount { host_path, container_path, read_only: read_only && !bind_read_only, propagation });
+        let read_only = read_only && !bind_read_only;
+        mounts.push(Mount {
+            host_path,
+            container_path,
+            read_only,
+            // The kubelet's own bind mount has no mounts below it.
+            recursive_read_only: recursive && read_only,
+            propagation,
+            selinux_relabel: volume.is_managed(&pod_dir) && !bind_read_only,
+        });
     }
     for (outer, volume) in whole_volumes {
         for inner in &mounts {
@@ -96,7 +109,7 @@ async fn managed_file(host_path: PathBuf, text: String, mode: u32, container_pat
         fs::set_permissions(&path, Permissions::from_mode(mode))
     };
     blocking(write).await.map_err(|cause| SpecError::File { path: host_path.clone(), cause })?;
-    Ok(Mount { host_path, container_path, ..Default::default() })
+    Ok(Mount { host_path, container_path, selinux_relabel: true, ..Default::default() })
 }
 
 /// Reads only as much as the comparison needs, because a container can grow the file at any moment.

@@ -1,8 +1,11 @@
 //! A container's security context. Its own settings override the pod's, field by field.
 
-use k8s_openapi::api::core::v1::{Container, Pod};
+use std::fs;
+use std::sync::LazyLock;
+
+use k8s_openapi::api::core::v1::{Container, Pod, SELinuxOptions};
 use mesolet_pod::PodExt;
-use mesolet_runtime::{Image, Profile, Security, User};
+use mesolet_runtime::{Image, Profile, SeLinuxOptions, Security, User};
 
 use super::{NonRootViolation, SpecError};
 use crate::pod_context::PodContext;
@@ -23,6 +26,18 @@ const MASKED_PATHS: [&str; 12] = [
 ];
 const READ_ONLY_PATHS: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
+/// `MASKED_PATHS`, and each processor's thermal counters, through which containers could signal to each other.
+static ALL_MASKED_PATHS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let processors = fs::read_dir("/sys/devices/system/cpu").into_iter().flatten().flatten();
+    let counters = processors.map(|entry| entry.path().join("thermal_throttle")).filter(|path| path.exists());
+    MASKED_PATHS.map(str::to_owned).into_iter().chain(counters.map(|path| path.display().to_string())).collect()
+});
+
+pub(super) fn has_strict_groups(pod: &Pod) -> bool {
+    let security = pod.pod_spec().security_context.as_ref();
+    security.is_some_and(|security| security.supplemental_groups_policy.as_deref() == Some("Strict"))
+}
+
 pub(crate) fn is_privileged(container: &Container) -> bool {
     container.security_context.as_ref().is_some_and(|security| security.privileged == Some(true))
 }
@@ -39,8 +54,15 @@ pub(super) fn build(context: &PodContext<'_>, container: &Container, image: &Ima
         check_not_root(user, &image_user).map_err(|violation| SpecError::RunAsNonRoot { violation, pod, container })?;
     }
     let privileged = is_privileged(container);
-    let paths = |paths: &[&str]| paths.iter().filter(|_| !privileged).map(|&path| path.to_owned()).collect();
+    let has_user_namespace = context.pod.pod_spec().host_users == Some(false);
+    let unmasked = privileged || has_user_namespace && container_level.proc_mount.as_deref() == Some("Unmasked");
     let capabilities = container_level.capabilities.unwrap_or_default();
+    let add_capabilities = capabilities_to_add(capabilities.add.unwrap_or_default());
+    for name in add_capabilities.iter().filter(|name| context.runtime.unsupported_capabilities.contains(&name.as_str()))
+    {
+        let message = format!("container {} starts without {name}: the runtime is too old to grant it", container.name);
+        context.events.warning("IgnoredField", message);
+    }
     let seccomp = container_level.seccomp_profile.or(pod_level.seccomp_profile).map(|seccomp| {
         let file = || context.node.root_dir().join("seccomp").join(seccomp.localhost_profile.unwrap_or_default());
         profile(&seccomp.type_, file)
@@ -51,16 +73,24 @@ pub(super) fn build(context: &PodContext<'_>, container: &Container, image: &Ima
         user: user.map(User::Id).or(group.map(|_| image_user)),
         group,
         supplemental_groups: pod_level.fs_group.into_iter().chain(extra_groups).collect(),
+        strict_groups: has_strict_groups(context.pod),
         privileged,
-        add_capabilities: capabilities_to_add(capabilities.add.unwrap_or_default()),
+        add_capabilities,
         drop_capabilities: capabilities_to_drop(capabilities.drop.unwrap_or_default()),
         read_only_root: container_level.read_only_root_filesystem == Some(true),
         no_new_privileges: container_level.allow_privilege_escalation == Some(false),
         seccomp: seccomp.unwrap_or(Profile::Unconfined),
         apparmor: apparmor(context.pod, container),
-        masked_paths: paths(&MASKED_PATHS),
-        read_only_paths: paths(&READ_ONLY_PATHS),
+        selinux: container_level.se_linux_options.or(pod_level.se_linux_options).map(selinux),
+        masked_paths: if unmasked { Vec::new() } else { ALL_MASKED_PATHS.clone() },
+        read_only_paths: if unmasked { Vec::new() } else { READ_ONLY_PATHS.map(str::to_owned).into() },
     })
+}
+
+pub(super) fn selinux(options: SELinuxOptions) -> SeLinuxOptions {
+    let parts = [options.user, options.role, options.type_, options.level];
+    let [user, role, r#type, level] = parts.map(Option::unwrap_or_default);
+    SeLinuxOptions { user, role, r#type, level }
 }
 
 /// containerd adds `CAP_` to every name, so under upstream a name that has the prefix already grants nothing. A policy

@@ -48,6 +48,11 @@ impl MountedVolume {
         Self { path, read_only: false, group: None, projected: false }
     }
 
+    /// Whether its files may be relabelled for the pod. Those of a host path or a read-only claim are someone else's.
+    pub(crate) fn is_managed(&self, pod_dir: &Path) -> bool {
+        self.path.starts_with(pod_dir) && (self.projected || !self.read_only)
+    }
+
     /// Whether it has mount options that would be lost if the runtime made it read-only, because runc then clears them.
     pub(crate) async fn has_restrictive_mount_options(&self) -> bool {
         if !self.path.parent().is_some_and(|parent| parent.ends_with(claim::PLUGIN)) {
@@ -166,6 +171,10 @@ enum VolumeError {
     NoPlugin,
     #[error("unknown storage medium {0:?}")]
     UnknownMedium(String),
+    #[error("medium {0}: hugePages storage requested, but there is no resource request for huge pages")]
+    NoHugePages(String),
+    #[error("medium: HugePages can't be used if container requests multiple huge page sizes")]
+    SeveralHugePageSizes,
     #[error("invalid path {0:?}: it must be relative, and neither contain nor start with '..'")]
     InvalidPath(String),
     #[error("references non-existent secret key: {0}")]

@@ -25,7 +25,7 @@ pub(super) fn create_mount_point(path: &Path, is_dir: bool) -> io::Result<()> {
 
 /// Mounts a tmpfs unless something is mounted at `dir`. Returns whether it did.
 pub(super) fn ensure_tmpfs(dir: &Path, size: Bytes) -> io::Result<bool> {
-    if fs::metadata(dir)?.dev() != fs::metadata(dir.join(".."))?.dev() {
+    if has_own_file_system(dir)? {
         return Ok(false);
     }
     let mount_with =
@@ -33,6 +33,20 @@ pub(super) fn ensure_tmpfs(dir: &Path, size: Bytes) -> io::Result<bool> {
     // Linux has had `noswap` since 6.4.
     let mounted = mount_with(format!("size={},noswap", size.0)).or_else(|_| mount_with(format!("size={}", size.0)));
     mounted.map(|()| true).map_err(|error| io::Error::other(format!("mounting a tmpfs: {error}")))
+}
+
+/// Mounts a hugetlbfs unless something is mounted at `dir`. Returns whether it did.
+pub(super) fn ensure_hugetlbfs(dir: &Path, page_size: Bytes) -> io::Result<bool> {
+    if has_own_file_system(dir)? {
+        return Ok(false);
+    }
+    let options = format!("pagesize={}", page_size.0);
+    let mounted = mount(Some("nodev"), dir, Some("hugetlbfs"), MsFlags::empty(), Some(options.as_str()));
+    mounted.map(|()| true).map_err(|error| io::Error::other(format!("mounting huge pages of {page_size}: {error}")))
+}
+
+fn has_own_file_system(dir: &Path) -> io::Result<bool> {
+    Ok(fs::metadata(dir)?.dev() != fs::metadata(dir.join(".."))?.dev())
 }
 
 /// The `options` are added to those of the source's mount, and never remove any.

@@ -50,7 +50,8 @@ impl ActionContext {
         let run = async {
             spec::record_dns_warnings(&self.pod_context());
             let reason = Reason::FailedCreatePodSandBox;
-            let spec = self.sandbox_spec(attempt, reason)?;
+            spec::resolve_runtime_class(&self.pod_context()).await.map_err(|error| PodError::new(reason, error))?;
+            let spec = self.sandbox_spec(attempt, reason).await?;
             let status = self.deps.runtime.run_sandbox(&spec).await.map_err(|error| PodError::new(reason, error))?;
             Ok(Observation::Sandbox(Box::new((self.labels(attempt), status))))
         };
@@ -69,7 +70,7 @@ impl ActionContext {
         let PodContext { node, pod, machine, settings, .. } = &context;
         let container = self.container(name).ok_or_else(|| config_error(format!("the pod has no container {name}")))?;
         let volumes = lock(&self.prepared).volumes.clone();
-        let sandbox = self.sandbox_spec(new.sandbox_attempt, Reason::CreateContainerConfigError)?;
+        let sandbox = self.sandbox_spec(new.sandbox_attempt, Reason::CreateContainerConfigError).await?;
         let spec = spec::container(&context, container, new.attempt, &new.image, &volumes).await;
         let mut spec = spec.map_err(config_error)?;
         if self.ephemeral_containers.iter().any(|ephemeral| ephemeral.name == *name) {
@@ -95,7 +96,15 @@ impl ActionContext {
             tracing::warn!(pod = %pod.full_name(), "log shippers will miss the log of {name}: {error}");
         }
         let (created, state, image_id) = (self.now(), ContainerState::Created, spec.image_id);
-        let status = ContainerStatus { id, labels: spec.labels, created, state, image: spec.image, image_id };
+        let status = ContainerStatus {
+            id,
+            labels: spec.labels,
+            created,
+            state,
+            image: spec.image,
+            image_id,
+            security: <_>::default(),
+        };
         Ok(Observation::Container(Box::new((labels, status))))
     }
 
@@ -125,6 +134,7 @@ impl ActionContext {
             node: &self.deps.node,
             settings: self.deps.settings.current(),
             machine: self.deps.machine.current(),
+            runtime: self.deps.runtime.features(),
             uid: self.bundle.uid(),
             pod: self.pod(),
             objects: self.objects.as_ref(),
@@ -147,14 +157,18 @@ impl ActionContext {
     }
 
     /// An error gets the given `reason`.
-    fn sandbox_spec(&self, attempt: u32, reason: Reason) -> Result<SandboxSpec, PodError> {
-        let node = &self.deps.node;
+    async fn sandbox_spec(&self, attempt: u32, reason: Reason) -> Result<SandboxSpec, PodError> {
+        let (node, context) = (&self.deps.node, self.pod_context());
+        let mut spec = spec::sandbox(&context).await.map_err(|error| PodError::new(reason, error))?;
+        spec.labels.extend(self.labels(attempt).to_map(node));
+        let [resources, overhead] = cgroups::sandbox_resources(self.pod(), &context.settings.cgroups);
         Ok(SandboxSpec {
             attempt,
-            labels: self.labels(attempt).to_map(node),
+            resources,
+            overhead,
             cgroup_parent: lock(&self.prepared).cgroup_parent.clone(),
             log_dir: logs::pod_dir(node, &self.pod().full_name(), self.bundle.uid()),
-            ..spec::sandbox(&self.pod_context()).map_err(|error| PodError::new(reason, error))?
+            ..spec
         })
     }
 }

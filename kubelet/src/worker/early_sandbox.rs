@@ -37,7 +37,15 @@ impl EarlySandbox {
 
     /// Whether a sandbox that was started for the `unbound` pod suits the pod that was `bound`.
     pub(crate) fn can_serve(unbound: &Pod, bound: &Pod) -> bool {
+        // The bind adds annotations of mesolet's, which no runtime reads.
+        let annotations = |pod: &Pod| {
+            let all = pod.metadata.annotations.iter().flatten();
+            Vec::from_iter(
+                all.filter(|(key, _)| !key.starts_with("k8s.mesosphere.io/")).map(|(k, v)| (k.clone(), v.clone())),
+            )
+        };
         bound.full_name() == unbound.full_name()
+            && annotations(bound) == annotations(unbound)
             && PodSpec { node_name: None, ..bound.pod_spec().clone() } == *unbound.pod_spec()
     }
 

@@ -11,7 +11,7 @@ use super::context::{ActionContext, Dependencies};
 use crate::crashes::CrashResponse;
 use crate::labels::{self, ContainerLabels};
 use crate::plan::{Input, RuntimeId};
-use crate::{Error, cleanup, volumes};
+use crate::{Error, cleanup, user_namespaces, volumes};
 
 impl ActionContext {
     pub(super) async fn stop(&self, id: ContainerId, grace: Duration) -> Input {
@@ -41,7 +41,8 @@ impl ActionContext {
         cleanup::release_network(node, uid).await;
         let unmount = self.deps.events.metrics.time_unmount(uid, volumes::tear_down(node, uid));
         let succeeded = self.log_failure("remove its cgroup", self.deps.cgroups.remove(uid).await).is_some()
-            && self.log_failure("release its volumes", unmount.await).is_some();
+            && self.log_failure("release its volumes", unmount.await).is_some()
+            && self.log_failure("release its user IDs", user_namespaces::release(node, uid)).is_some();
         Input::Released { succeeded }
     }
 

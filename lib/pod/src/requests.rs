@@ -86,7 +86,8 @@ pub(crate) fn peak_of(init: impl Iterator<Item = (Quantity, bool)>, regular: Qua
     starting.max(regular + sidecars)
 }
 
-fn overhead(pod: &Pod, resource: &str) -> Quantity {
+/// What the pod's RuntimeClass adds to its containers' needs.
+pub fn overhead(pod: &Pod, resource: &str) -> Quantity {
     amount_in(pod.pod_spec().overhead.as_ref(), resource).unwrap_or_default()
 }
 

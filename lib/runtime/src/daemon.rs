@@ -27,6 +27,10 @@ const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KIL
     AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF \
     CHECKPOINT_RESTORE";
 
+pub(crate) fn is_capability(name: &str) -> bool {
+    CAPABILITIES.split(' ').any(|known| known == name)
+}
+
 /// The limits on the runtime's own process. A container that asks for more would fail to start.
 pub(crate) struct Restrictions {
     pub lowest_oom_score: i32,

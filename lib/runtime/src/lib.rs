@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `traits` | [`Runtime`]: containers, images, streams and capabilities. |
 //! | `spec`, `status`, `error` | The types that pass through those traits. |
+//! | `features` | What only some versions and configurations of a runtime can do. |
 //! | `streams` | Interactive connections: their channels, and the HTTP upgrade that carries them. |
 //! | `connect` | Finds a runtime that responds. |
 //! | `docker` | The back end for Docker's API. |
@@ -27,6 +28,7 @@ mod docker;
 mod error;
 #[cfg(any(test, feature = "fake"))]
 pub mod fake;
+mod features;
 mod oom;
 mod pause;
 pub mod reference;
@@ -39,16 +41,17 @@ mod traits;
 
 pub use connect::{connect, daemon_pid, run_if_starter};
 pub use error::{Error, Result};
+pub use features::{HandlerFeatures, RuntimeFeatures};
 pub use mesolet_config::{CgroupDriver, HairpinMode, NetworkOptions, NetworkPlugin, RuntimeKind, RuntimeOptions};
 pub use mesolet_network::cni::attachment::release as release_network;
 pub use mesolet_network::host_ports::{PortMapping, Protocol};
 pub use spec::{
-    ContainerId, ContainerSpec, CpuQuota, Dns, Labels, Mount, PidNamespace, Profile, Propagation, RegistryAuth,
-    Resources, SandboxId, SandboxSpec, Security, User,
+    ContainerId, ContainerSpec, CpuQuota, Dns, IdRange, Labels, Mount, PidNamespace, Profile, Propagation,
+    RegistryAuth, Resources, SandboxId, SandboxSpec, SeLinuxOptions, Security, User, huge_page_name,
 };
 pub use status::{
-    ContainerState, ContainerStatus, EXEC_OUTPUT_LIMIT, Event, ExecOutput, Exit, Image, Listed, Listing, PullProgress,
-    RuntimeCapability, RuntimeInfo, SandboxStatus,
+    AppliedSecurity, ContainerState, ContainerStatus, ContainerUser, EXEC_OUTPUT_LIMIT, Event, ExecOutput, Exit, Image,
+    Listed, Listing, PullProgress, RuntimeCapability, RuntimeInfo, SandboxStatus,
 };
 pub use streams::{Streams, TerminalSize, Tunnel};
 pub use traits::{ContainerService, ImageService, OnProgress, Runtime, StreamService};

@@ -77,6 +77,24 @@ pub struct ContainerStatus {
     pub state: ContainerState,
     pub image: String,
     pub image_id: String,
+    pub security: AppliedSecurity,
+}
+
+/// The settings that a container has, where they can differ from what its pod asks for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AppliedSecurity {
+    /// `None` if the runtime does not report it.
+    pub user: Option<ContainerUser>,
+    /// Whether any of its mounts is recursively read-only.
+    pub recursive_read_only: bool,
+}
+
+/// The identity with which a container's first process started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ContainerUser {
+    pub uid: i64,
+    pub gid: i64,
+    pub supplemental_groups: Vec<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,6 +1,7 @@
 //! The traits that every back end implements.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -11,8 +12,8 @@ use mesolet_pod::Bytes;
 
 use crate::{
     ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listing, PullProgress,
-    RegistryAuth, Resources, Result, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams,
-    Tunnel, User,
+    RegistryAuth, Resources, Result, RuntimeCapability, RuntimeFeatures, RuntimeInfo, SandboxId, SandboxSpec,
+    SandboxStatus, Streams, Tunnel, User,
 };
 
 /// A container runtime.
@@ -21,6 +22,9 @@ use crate::{
 /// already stopped or gone succeeds.
 pub trait Runtime: ContainerService + ImageService + StreamService + PodNetwork {
     fn info(&self) -> &RuntimeInfo;
+
+    /// Kept up to date for as long as a stream of `events` is polled.
+    fn features(&self) -> Arc<RuntimeFeatures>;
 
     fn kind(&self) -> RuntimeKind {
         self.info().kind

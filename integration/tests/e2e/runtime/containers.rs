@@ -226,6 +226,7 @@ fn users_capabilities_and_limits_follow_cri(machine: &Machine) {
             cpu_quota: Some(CpuQuota { quota_micros: 50_000, period_micros: 100_000 }),
             memory_limit: Some(Bytes(64 << 20)),
             oom_score_adj: -997,
+            ..Default::default()
         };
         limited.security.read_only_root = true;
         limited.security.masked_paths = names(&["/proc/cpuinfo"]);

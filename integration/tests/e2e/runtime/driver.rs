@@ -72,23 +72,14 @@ impl<'a> Driver<'a> {
     pub(super) fn sandbox_spec(&self, name: &str) -> SandboxSpec {
         let dir = self.machine.dir().join("pods").join(name);
         fs::create_dir_all(dir.join("state")).unwrap();
+        let pod = NamespacedName { namespace: "test".into(), name: name.into() };
         SandboxSpec {
-            pod: NamespacedName { namespace: "test".into(), name: name.into() },
-            uid: PodUid::new(format!("uid-{name}")).unwrap(),
             node_key: "node".into(),
-            attempt: 0,
             labels: labels(name),
-            hostname: name.into(),
-            dns: Dns::default(),
-            ports: Vec::new(),
-            host_network: false,
-            host_ipc: false,
-            pid: PidNamespace::Container,
-            sysctls: Default::default(),
-            privileged: false,
             cgroup_parent: self.machine.cgroup_root().into(),
             log_dir: dir.join("logs"),
             state_dir: dir.join("state"),
+            ..SandboxSpec::new(pod, PodUid::new(format!("uid-{name}")).unwrap())
         }
     }
 

@@ -337,6 +337,7 @@ impl World {
             state,
             image,
             image_id: "sha".into(),
+            security: <_>::default(),
         };
         self.containers.push((labels, status));
         id

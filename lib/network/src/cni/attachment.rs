@@ -3,6 +3,7 @@
 //! What was set up is recorded in the pod's state directory before the first plugin runs, so that it can be undone
 //! after a crash, after the sandbox has died, and after the configuration has changed.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -15,6 +16,7 @@ use serde_json::Value;
 use super::config::NetworkConfig;
 use super::error::{Error, Result};
 use super::plugins::{self, Invocation};
+use super::pod_annotations;
 use crate::host_ports::PortMapping;
 
 const VERSION: u32 = 1;
@@ -36,19 +38,23 @@ pub struct Sandbox<'a> {
     pub pod: &'a NamespacedName,
     pub uid: &'a PodUid,
     pub ports: Vec<PortMapping>,
+    pub annotations: &'a BTreeMap<String, String>,
     pub state_dir: &'a Path,
 }
 
 /// On failure the caller must still call [`detach`].
 pub async fn attach(network: NetworkConfig, bin_dirs: &[PathBuf], sandbox: Sandbox<'_>) -> Result<()> {
-    let Sandbox { id, pid, pod, uid, ports, state_dir } = sandbox;
+    let Sandbox { id, pid, pod, uid, ports, annotations, state_dir } = sandbox;
     // A pod has one sandbox at a time. A record that is still here belongs to one that vanished.
     release(state_dir).await?;
     let args = format!(
         "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};K8S_POD_INFRA_CONTAINER_ID={id};K8S_POD_UID={uid}",
         pod.namespace, pod.name
     );
-    let request = Invocation { network, bin_dirs: bin_dirs.to_vec(), sandbox: id.to_owned(), args, ports };
+    let mut capability_args = pod_annotations::capability_args(annotations)?;
+    capability_args.retain(|name, _| network.plugins.iter().any(|plugin| plugins::has_capability(plugin, name)));
+    let request =
+        Invocation { network, bin_dirs: bin_dirs.to_vec(), sandbox: id.to_owned(), args, ports, capability_args };
     request.check()?;
 
     let mut record = Attachment { version: VERSION, request, result: None };

@@ -52,4 +52,6 @@ pub enum Error {
     /// From `atomic_file`, whose errors name the path.
     #[error(transparent)]
     Write(io::Error),
+    #[error(transparent)]
+    Bandwidth(#[from] super::pod_annotations::InvalidBandwidth),
 }

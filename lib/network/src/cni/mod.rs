@@ -5,12 +5,14 @@
 //!
 //! - `config`: the operator's configuration; `bridge`: mesolet's own network, and its addresses.
 //! - `plugins`: running plugins; `attachment`: adding a sandbox to a network, and the record from which that is undone.
+//! - `pod_annotations`: what plugins are told from a pod's annotations.
 
 pub mod attachment;
 mod bridge;
 pub mod config;
 mod error;
 mod plugins;
+mod pod_annotations;
 
 use mesolet_config::NetworkOptions;
 

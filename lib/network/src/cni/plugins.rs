@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokio::process::Command;
 
 use super::config::{NetworkConfig, PluginConfig};
@@ -27,6 +27,9 @@ pub(super) struct Invocation {
     /// The value of `CNI_ARGS`.
     pub args: String,
     pub ports: Vec<PortMapping>,
+    /// By the name of the capability. Each goes only to the plugins that declare it.
+    #[serde(default)]
+    pub capability_args: Map<String, Value>,
 }
 
 impl Invocation {
@@ -84,6 +87,12 @@ impl Invocation {
             };
             input["runtimeConfig"] = json!({"portMappings": self.ports.iter().map(mapping).collect::<Vec<_>>()});
         }
+        for (name, value) in self.capability_args.iter().filter(|(name, _)| has_capability(plugin, name)) {
+            if !input["runtimeConfig"].is_object() {
+                input["runtimeConfig"] = json!({});
+            }
+            input["runtimeConfig"][name] = value.clone();
+        }
         input
     }
 
@@ -124,7 +133,11 @@ fn plugin_type(plugin: &PluginConfig) -> &str {
 }
 
 fn maps_ports(plugin: &PluginConfig) -> bool {
-    plugin.get("capabilities").is_some_and(|capabilities| capabilities["portMappings"] == true)
+    has_capability(plugin, "portMappings")
+}
+
+pub(super) fn has_capability(plugin: &PluginConfig, name: &str) -> bool {
+    plugin.get("capabilities").is_some_and(|capabilities| capabilities[name] == true)
 }
 
 fn plugin_failed(verb: &str, plugin: &PluginConfig, cause: &str) -> Error {

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+use k8s_openapi::api::node::v1::RuntimeClass;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::DeserializeOwned;
 
 use super::decode::decode;
 use super::kinds::{Category, KINDS, Kind, LONG_RUNNING, Template};
+use super::runtime_class::Declared;
 use super::tree::{Value, YamlNode};
 use super::{Diagnostic, Errors, MAX_ITEMS, MAX_OBJECTS, Origin, Workload, yaml};
 use crate::fingerprint::name_suffix;
@@ -21,6 +23,7 @@ pub struct File {
     pub(super) workloads: Vec<Workload>,
     pub(super) config_maps: Vec<Referable<ConfigMap>>,
     pub(super) secrets: Vec<Referable<Secret>>,
+    pub(super) runtime_classes: Vec<Declared>,
     pub(super) warnings: Vec<Diagnostic>,
     objects: usize,
 }
@@ -123,6 +126,9 @@ impl FileReader<'_> {
             let cause = format!("{} is not a kind: a kind is one word of ASCII letters and digits", quoted(name));
             return self.errors.push(object.at(&["kind"], cause));
         }
+        if (version, name) == ("node.k8s.io/v1", "RuntimeClass") {
+            return self.runtime_class(object);
+        }
         // The group of a custom resource has a dot in it, and its kinds may have any name.
         if version.split_once('/').is_some_and(|(group, _)| group.contains('.')) {
             return;
@@ -170,6 +176,15 @@ impl FileReader<'_> {
             None if list.node.entry("items").is_some() => {}
             _ => self.errors.push(list.at(&["items"], "is required, as a list of objects")),
         }
+    }
+
+    fn runtime_class(&mut self, object: Object) {
+        let name = object.node.get("metadata").and_then(|metadata| metadata.get("name")?.text()).unwrap_or_default();
+        let (decoded, mut report) = decode::<RuntimeClass>(object.node);
+        report.errors.extend(decoded.iter().flat_map(validate::runtime_class));
+        self.file.warnings.extend(object.locate_all(report.warnings));
+        let class = decoded.filter(|_| report.errors.is_empty()).ok_or_else(|| object.locate_all(report.errors));
+        self.file.runtime_classes.push(Declared { name: name.to_owned(), origin: object.origin(), class });
     }
 
     fn referable<T>(&mut self, object: Object, check: impl FnOnce(&mut T) -> Vec<Problem>) -> Referable<T>

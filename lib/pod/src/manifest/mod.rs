@@ -7,6 +7,7 @@
 //! | `decode`, `kinds` | Decodes a tree into Kubernetes types. |
 //! | `file` | Validates the objects of one file. |
 //! | `references` | Gives each pod its ConfigMaps and Secrets. |
+//! | `runtime_class` | Applies each pod's RuntimeClass to it. |
 //! | `diagnostic` | Errors with their file and line. |
 
 mod decode;
@@ -15,6 +16,7 @@ mod disk;
 mod file;
 mod kinds;
 mod references;
+mod runtime_class;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -29,6 +31,7 @@ pub use self::diagnostic::{Diagnostic, Errors, Origin};
 pub use self::disk::{list_directory, read_bounded};
 pub use self::file::File;
 pub use self::references::combine;
+pub use self::runtime_class::runtime_handler;
 use crate::{PodBundle, PodExt, PodUid, ReferencedObjects};
 
 /// The size of one file, both as it is and with its aliases expanded.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::file::Referable;
-use super::{Diagnostic, File, Manifests, Workload};
+use super::{Diagnostic, File, Manifests, Workload, runtime_class};
 use crate::problem::quoted;
 use crate::{NamespacedName, PodExt};
 
@@ -19,6 +19,7 @@ pub fn combine<'a>(files: impl IntoIterator<Item = &'a File>) -> Manifests {
     let config_maps = ObjectIndex::new("ConfigMap", files.iter().flat_map(|file| &file.config_maps), &mut warnings);
     let secrets = ObjectIndex::new("Secret", files.iter().flat_map(|file| &file.secrets), &mut warnings);
     let mut workloads: Vec<_> = files.iter().flat_map(|file| file.workloads.clone()).collect();
+    runtime_class::apply(files.iter().flat_map(|file| &file.runtime_classes), &mut workloads, &mut warnings);
     let mut budget = MAX_COPIED_BYTES;
     for workload in &mut workloads {
         let (config_map_names, secret_names) = referenced_names(&workload.pod);

@@ -7,7 +7,6 @@ use crate::field::Field;
 const LINUX_ONLY: &str = "mesolet runs Linux containers only";
 const NO_CLAIMS: &str = "claims need an API server; use a hostPath or an emptyDir";
 const NO_DEVICES: &str = "mesolet assigns no devices";
-const NO_SELINUX: &str = "mesolet sets no SELinux labels";
 const NO_TOKEN: &str = "with no API server the pod gets no token";
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
@@ -33,7 +32,13 @@ impl ApiType {
 }
 
 fn is_device(resource: &str) -> bool {
-    resource.starts_with("hugepages-") || resource.starts_with("nvidia.com/") || resource.to_lowercase().contains("gpu")
+    ["nvidia.com/", "amd.com/gpu", "gpu.intel.com/"].iter().any(|prefix| resource.starts_with(prefix))
+}
+
+fn is_medium(medium: &Field) -> bool {
+    let page_size = medium.text().strip_prefix("HugePages-");
+    matches!(medium.text(), "Memory" | "HugePages")
+        || page_size.is_some_and(|size| size.parse::<crate::Bytes>().is_ok())
 }
 
 fn has_no_prefix(capabilities: &Field) -> bool {
@@ -46,9 +51,10 @@ fn is_address(field: &Field) -> bool {
 
 pub(super) static POD_SPEC: ApiType = ApiType {
     name: "PodSpec",
-    supported: "activeDeadlineSeconds dnsPolicy enableServiceLinks hostIPC hostNetwork hostPID hostname \
+    supported: "activeDeadlineSeconds dnsPolicy enableServiceLinks hostIPC hostNetwork hostPID hostUsers hostname \
                 hostnameOverride nodeName \
-                nodeSelector overhead priority restartPolicy serviceAccount setHostnameAsFQDN shareProcessNamespace \
+                nodeSelector overhead priority restartPolicy runtimeClassName \
+                serviceAccount setHostnameAsFQDN shareProcessNamespace \
                 subdomain terminationGracePeriodSeconds",
     nested: &[
         ("containers", &CONTAINER),
@@ -66,8 +72,6 @@ pub(super) static POD_SPEC: ApiType = ApiType {
     ],
     exceptions: &[
         refused("ephemeralContainers", Set, "only an API server can add one to a pod").in_manifests(),
-        refused("hostUsers", Is("false"), "mesolet makes no user namespaces"),
-        refused("runtimeClassName", Set, "every pod gets the runtime's default handler"),
         refused("resourceClaims", Set, NO_DEVICES),
         refused("schedulingGates", Set, "with no API server nothing could lift the gate").in_manifests(),
         warned("serviceAccountName", IsNot(&["default"]), NO_TOKEN).in_manifests(),
@@ -142,26 +146,23 @@ static PORT: ApiType = supported("ContainerPort", "containerPort hostPort name p
 )]);
 
 static RESOURCES: ApiType = supported("ResourceRequirements", "", &[]).except(&[
-    refused("limits requests", Keys("GPUs and huge pages", is_device), "a Mesos scalar counts them, but assigns none"),
+    refused("limits requests", Keys("the GPUs of NVIDIA, AMD and Intel", is_device), "mesolet runs no device plugins"),
     refused("claims", Set, NO_DEVICES),
 ]);
 
-static MOUNT: ApiType = supported("VolumeMount", "mountPath mountPropagation name readOnly subPath subPathExpr", &[])
-    .except(&[refused(
-        "recursiveReadOnly",
-        Is("Enabled"),
-        "mounts below a read-only one stay writable; IfPossible accepts that",
-    )]);
+static MOUNT: ApiType =
+    supported("VolumeMount", "mountPath mountPropagation name readOnly recursiveReadOnly subPath subPathExpr", &[]);
 
 static SECURITY: ApiType = ApiType {
     name: "SecurityContext",
-    supported: "allowPrivilegeEscalation privileged readOnlyRootFilesystem runAsGroup runAsNonRoot runAsUser",
-    nested: &[("capabilities", &CAPABILITIES), ("seccompProfile", &PROFILE), ("appArmorProfile", &PROFILE)],
-    exceptions: &[
-        refused("procMount", Is("Unmasked"), "it needs a user namespace, and mesolet makes none"),
-        refused("seLinuxOptions", NotEmpty, NO_SELINUX),
-        warned("windowsOptions", NotEmpty, LINUX_ONLY),
+    supported: "allowPrivilegeEscalation privileged procMount readOnlyRootFilesystem runAsGroup runAsNonRoot runAsUser",
+    nested: &[
+        ("capabilities", &CAPABILITIES),
+        ("seLinuxOptions", &SELINUX),
+        ("seccompProfile", &PROFILE),
+        ("appArmorProfile", &PROFILE),
     ],
+    exceptions: &[warned("windowsOptions", NotEmpty, LINUX_ONLY)],
 };
 
 static CAPABILITIES: ApiType = supported("Capabilities", "drop", &[]).except(&[warned(
@@ -169,6 +170,7 @@ static CAPABILITIES: ApiType = supported("Capabilities", "drop", &[]).except(&[w
     Unless("no name starts with `CAP_`", has_no_prefix),
     "as in Kubernetes, a name that starts with CAP_ grants nothing; write NET_ADMIN for CAP_NET_ADMIN",
 )]);
+static SELINUX: ApiType = supported("SELinuxOptions", "level role type user", &[]);
 static PROFILE: ApiType = supported("Profile", "localhostProfile type", &[]);
 
 static LIFECYCLE: ApiType = ApiType {
@@ -218,7 +220,12 @@ static VOLUME: ApiType = ApiType {
 };
 
 static EMPTY_DIR: ApiType = ApiType {
-    exceptions: &[refused("medium", IsNot(&["Memory"]), "the media are disk, which is the default, and Memory")],
+    exceptions: &[refused(
+        "medium",
+        Unless("`Memory`, `HugePages` or `HugePages-SIZE`", is_medium),
+        "the only other medium is disk, which is the default",
+    )
+    .in_manifests()],
     ..supported("EmptyDirVolumeSource", "sizeLimit", &[])
 };
 
@@ -256,18 +263,15 @@ static DOWNWARD_PROJECTION: ApiType = supported("DownwardAPIProjection", "", &[(
 
 static POD_SECURITY: ApiType = ApiType {
     name: "PodSecurityContext",
-    supported: "fsGroup fsGroupChangePolicy runAsGroup runAsNonRoot runAsUser supplementalGroups",
-    nested: &[("sysctls", &PAIR), ("seccompProfile", &PROFILE), ("appArmorProfile", &PROFILE)],
-    exceptions: &[
-        refused(
-            "supplementalGroupsPolicy",
-            Is("Strict"),
-            "the runtimes always add the groups that the image gives the user",
-        ),
-        refused("seLinuxOptions", NotEmpty, NO_SELINUX),
-        warned("seLinuxChangePolicy", Set, NO_SELINUX),
-        warned("windowsOptions", NotEmpty, LINUX_ONLY),
+    supported: "fsGroup fsGroupChangePolicy runAsGroup runAsNonRoot runAsUser seLinuxChangePolicy \
+                supplementalGroups supplementalGroupsPolicy",
+    nested: &[
+        ("sysctls", &PAIR),
+        ("seLinuxOptions", &SELINUX),
+        ("seccompProfile", &PROFILE),
+        ("appArmorProfile", &PROFILE),
     ],
+    exceptions: &[warned("windowsOptions", NotEmpty, LINUX_ONLY)],
 };
 
 static DNS: ApiType = supported("PodDNSConfig", "nameservers searches", &[("options", &PAIR)]);

@@ -167,7 +167,8 @@ fn paths(spec: serde_json::Value) -> [Vec<String>; 2] {
 
 #[test]
 fn defaults_and_harmless_values_raise_nothing() {
-    let container = json!({"securityContext": {"seLinuxOptions": {}}, "resources": {"limits": {"a.io/gpu": "0"}}});
+    let container =
+        json!({"securityContext": {"seLinuxOptions": {}}, "resources": {"limits": {"nvidia.com/gpu": "0"}}});
     let spec = json!({"containers": [container], "hostUsers": true, "volumes": [{"name": "v"}], "schedulingGates": []});
     assert_eq!(paths(spec), [[""; 0]; 2]);
 }
@@ -176,13 +177,13 @@ fn defaults_and_harmless_values_raise_nothing() {
 fn each_unsupported_field_is_named() {
     let [refusals, warnings] = paths(json!({
         "containers": [{"restartPolicy": "Always", "ports": [{"hostIP": "localhost"}, {"hostIP": "::1"}]}],
-        "initContainers": [{"restartPolicy": "Always"}, {"resources": {"requests": {"a.io/dongle": "1", "a.io/gpu": "1"}}}],
-        "hostUsers": false,
+        "initContainers": [{"restartPolicy": "Always"}, {"resources": {"requests": {"a.io/gpu": "1", "nvidia.com/gpu": "1"}}}],
+        "resourceClaims": [{"name": "a"}],
         "priorityClassName": "high",
         "volumes": [{"name": "a"}, {"name": "b", "nfs": {}}],
     }));
-    let gpu = r#"spec.initContainers[1].resources.requests["a.io/gpu"]"#;
-    assert_eq!(refusals, ["spec.hostUsers", "spec.containers[0].ports[0].hostIP", gpu, "spec.volumes[1].nfs"]);
+    let gpu = r#"spec.initContainers[1].resources.requests["nvidia.com/gpu"]"#;
+    assert_eq!(refusals, ["spec.resourceClaims", "spec.containers[0].ports[0].hostIP", gpu, "spec.volumes[1].nfs"]);
     assert_eq!(warnings, ["spec.priorityClassName"]);
 }
 

@@ -17,6 +17,7 @@ mod tests;
 mod volumes;
 
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::node::v1::RuntimeClass;
 
 pub(crate) use self::metadata::{config_map, secret};
 use self::syntax::{DNS_LABEL, DNS_SUBDOMAIN, IP_ADDRESS, QUALIFIED_NAME, SEARCH_DOMAIN};
@@ -44,6 +45,11 @@ pub fn validate_referenced_objects(objects: &ReferencedObjects) -> Result<(), Pr
         problems.into_iter().map(move |problem| Problem { path: object.join(problem.path.segments()), ..problem })
     });
     into_result(problems.collect())
+}
+
+/// Its overhead and scheduling are checked as part of each pod that gets them.
+pub(crate) fn runtime_class(class: &RuntimeClass) -> Vec<Problem> {
+    collect_problems(class, |class| class.required("handler").must_be(&DNS_LABEL))
 }
 
 fn into_result(problems: Vec<Problem>) -> Result<(), Problems> {

@@ -32,6 +32,7 @@ generated!(v1, "runtime.v1");
 generated!(content, "containerd.services.content.v1");
 generated!(events, "containerd.services.events.v1");
 generated!(images, "containerd.services.images.v1");
+generated!(introspection, "containerd.services.introspection.v1");
 generated!(leases, "containerd.services.leases.v1");
 
 /// Far more than the listing of a full node takes.
@@ -156,6 +157,14 @@ impl FailureKind {
     }
 }
 
+/// The name of the sandbox image, if `message` says that containerd could neither find nor pull it.
+pub(super) fn missing_sandbox_image(message: &str) -> Option<&str> {
+    let (before, rest) = message.split_once("failed to get sandbox image \"")?;
+    // Other failures quote the pod's own text, which must not be able to name an image.
+    let is_cause = before.split_terminator(": ").all(|part| part.starts_with("failed to start sandbox "));
+    rest.split_once('"').filter(|_| is_cause).map(|(name, _)| name)
+}
+
 pub(super) fn from_status(status: Status) -> Error {
     // Only a status made on this side, from a broken connection, has a source.
     let cause = match status.source() {
@@ -165,4 +174,17 @@ pub(super) fn from_status(status: Status) -> Error {
         None => return Error::Failed(status.message().to_owned()),
     };
     Error::Unavailable(format!("the CRI runtime does not answer: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sandbox_image_is_taken_only_from_the_cause_of_a_failure() {
+        let cause = r#"failed to get sandbox image "registry.k8s.io/pause:3.10": failed to pull image"#;
+        let in_start = format!(r#"failed to start sandbox "4f": {cause}"#);
+        assert_eq!([cause, &in_start].map(missing_sandbox_image), [Some("registry.k8s.io/pause:3.10"); 2]);
+        assert_eq!(missing_sandbox_image(&format!("failed to setup network for sandbox: {cause}")), None);
+    }
 }

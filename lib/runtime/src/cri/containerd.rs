@@ -1,6 +1,8 @@
 //! containerd's own API, for what CRI cannot do with images: import one, tag one, and report a pull's progress.
+//! It also tells where containerd keeps the images of a Docker daemon.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use futures::stream;
 use jiff::Timestamp;
@@ -10,8 +12,9 @@ use tonic::{Code, Request};
 
 use super::api::content::content_client::ContentClient;
 use super::api::images::images_client::ImagesClient;
+use super::api::introspection::introspection_client::IntrospectionClient;
 use super::api::leases::leases_client::LeasesClient;
-use super::api::{Connection, call, content, from_status, ignore_code, images, leases};
+use super::api::{Connection, call, content, from_status, ignore_code, images, introspection, leases};
 use crate::deadline::DEADLINE;
 use crate::pause::{Blob, PAUSE};
 use crate::{Error, Labels, PullProgress, Result};
@@ -90,4 +93,14 @@ pub(super) async fn downloads(connection: &Connection) -> Result<Downloads> {
         (r#ref, PullProgress { done: bytes(offset), total: bytes(total.max(offset)) })
     };
     Ok(response.into_inner().statuses.into_iter().map(download).collect())
+}
+
+/// The directory in which `snapshotter` keeps unpacked images, or else that of the content store.
+pub(crate) async fn image_dir(connection: &Connection, snapshotter: &str) -> Result<Option<PathBuf>> {
+    let mut client = IntrospectionClient::new(connection.0.clone());
+    let plugins = call("list its plugins", client.plugins(introspection::PluginsRequest {})).await?.plugins;
+    let root = |kind: &str, id: &str| plugins.iter().find(|it| it.r#type == kind && it.id == id)?.exports.get("root");
+    let found =
+        root("io.containerd.snapshotter.v1", snapshotter).or_else(|| root("io.containerd.content.v1", "content"));
+    Ok(found.map(PathBuf::from))
 }

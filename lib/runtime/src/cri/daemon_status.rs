@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use serde_json::Value;
 
 use super::api::{Connection, call, v1};
-use crate::{CgroupDriver, Result};
+use crate::{CgroupDriver, HandlerFeatures, Result, RuntimeFeatures};
 
 pub(super) struct DaemonStatus {
     /// Why the runtime cannot connect pods, if it cannot.
     pub network_error: Option<String>,
+    pub features: RuntimeFeatures,
     loaded_cni_config: Option<String>,
     config: Value,
 }
@@ -21,7 +22,17 @@ impl DaemonStatus {
         let mut conditions = response.status.unwrap_or_default().conditions.into_iter();
         let network_error = conditions.find(|it| it.r#type == "NetworkReady" && !it.status).map(|it| it.message);
         let config = response.info.get("config").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-        Ok(Self { network_error, loaded_cni_config: response.info.remove("cniconfig"), config })
+        let handler = |handler: v1::RuntimeHandler| {
+            let v1::RuntimeHandlerFeatures { recursive_read_only_mounts, user_namespaces } =
+                handler.features.unwrap_or_default();
+            (handler.name, HandlerFeatures { recursive_read_only_mounts, user_namespaces })
+        };
+        let features = RuntimeFeatures {
+            handlers: response.runtime_handlers.into_iter().map(handler).collect(),
+            supplemental_groups_policy: response.features.is_some_and(|it| it.supplemental_groups_policy),
+            unsupported_capabilities: &[],
+        };
+        Ok(Self { network_error, features, loaded_cni_config: response.info.remove("cniconfig"), config })
     }
 
     /// Whether the runtime has read a CNI configuration file with this text, or true if it does not report that.
@@ -40,6 +51,7 @@ impl DaemonStatus {
         listed.chain([&cni["binDir"]]).filter_map(non_empty).map(PathBuf::from).collect()
     }
 
+    /// containerd 2 does not report it.
     pub(super) fn sandbox_image(&self) -> Option<&str> {
         non_empty(&self.config["sandboxImage"])
     }

@@ -19,10 +19,15 @@ use crate::{Error, Image, ImageService, Labels, OnProgress, PullProgress, Regist
 const PULL_DEADLINE: Duration = Duration::from_secs(3600);
 
 impl Cri {
+    /// The name under which containerd looks for its sandbox image, if that is known.
+    pub(super) fn sandbox_image(&self, status: &DaemonStatus) -> Option<String> {
+        let name = status.sandbox_image().map(str::to_owned).or_else(|| self.missed_sandbox_image.borrow().clone());
+        name.filter(|_| self.is_containerd())
+    }
+
     /// CRI lets no caller choose the sandbox's image: containerd takes the one in its configuration, and pulls it if
     /// it is missing. So if it is missing, mesolet's image is given that name. An existing image is left alone.
-    pub(super) async fn ensure_sandbox_image(&self, status: &DaemonStatus) -> Result<()> {
-        let Some(name) = status.sandbox_image().filter(|_| self.is_containerd()) else { return Ok(()) };
+    pub(super) async fn ensure_sandbox_image(&self, name: &str) -> Result<()> {
         if self.image(name).await?.is_some() {
             return Ok(());
         }
@@ -116,8 +121,8 @@ impl ImageService for Cri {
         let is_this = |name: &String| *name == image.id || image.digests.contains(name) || image.tags.contains(name);
         let uses = |it: &v1::Container| is_this(&it.image_ref) || it.image.iter().any(|spec| is_this(&spec.image));
         let mut user = self.connection.containers(&Labels::new()).await?.into_iter().find(uses).map(|it| it.id);
-        let sandbox_image = DaemonStatus::read(&self.connection).await?.sandbox_image().map(reference::normalize);
-        if sandbox_image.as_ref().is_some_and(is_this) {
+        let sandbox_image = self.sandbox_image(&DaemonStatus::read(&self.connection).await?);
+        if sandbox_image.is_some_and(|name| is_this(&reference::normalize(&name))) {
             user = user.or(self.connection.sandboxes(&Labels::new()).await?.pop().map(|it| it.id));
         }
         if let Some(user) = user {

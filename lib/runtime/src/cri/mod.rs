@@ -25,19 +25,23 @@ use mesolet_config::{RuntimeKind, RuntimeOptions};
 use mesolet_daemon::http::cause;
 use mesolet_network::cni::{PodCidr, PodNetwork};
 use mesolet_pod::Bytes;
+use tokio::sync::watch;
 use tokio::time::sleep;
 use tonic::Code;
 
 pub(crate) use self::api::Connection;
 use self::api::{FailureKind, call, call_optional, ignore_code, v1};
+pub(crate) use self::containerd::image_dir as containerd_image_dir;
 use self::daemon_status::DaemonStatus;
 use crate::deadline::{DEADLINE, whole_seconds, with_deadline};
+use crate::features::FeatureCache;
 use crate::starter::Starter;
 use crate::subscription::{Events, reconnecting};
 use crate::traits::resolve_user;
 use crate::{
-    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, ExecOutput, Labels, Listed,
-    Listing, Resources, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, daemon,
+    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, ExecOutput, ImageService,
+    Labels, Listed, Listing, Resources, Result, Runtime, RuntimeCapability, RuntimeFeatures, RuntimeInfo, SandboxId,
+    SandboxSpec, SandboxStatus, daemon,
 };
 
 /// How often to check on something that the runtime does asynchronously.
@@ -47,8 +51,11 @@ pub(crate) struct Cri {
     connection: Connection,
     starter: Starter,
     info: RuntimeInfo,
+    features: FeatureCache,
     lowest_oom_score: i32,
     infra_image: Option<String>,
+    /// The sandbox image that containerd last failed to pull.
+    missed_sandbox_image: watch::Sender<Option<String>>,
     /// Held while the sandbox image or the bridge's configuration is installed.
     setup_lock: tokio::sync::Mutex<()>,
     pod_cidr: PodCidr,
@@ -86,6 +93,8 @@ impl Cri {
             connection,
             lowest_oom_score: daemon::Restrictions::of(endpoint).lowest_oom_score,
             infra_image: options.pod_infra_container_image.clone(),
+            features: FeatureCache::new(status.features.clone()),
+            missed_sandbox_image: watch::Sender::default(),
             setup_lock: Default::default(),
             pod_cidr: PodCidr::new(&options.network),
             pulls: Arc::default(),
@@ -141,6 +150,10 @@ impl Runtime for Cri {
     fn info(&self) -> &RuntimeInfo {
         &self.info
     }
+
+    fn features(&self) -> Arc<RuntimeFeatures> {
+        self.features.get()
+    }
 }
 
 #[async_trait]
@@ -172,7 +185,11 @@ impl ContainerService for Cri {
 
     async fn create_container(&self, id: &SandboxId, pod: &SandboxSpec, spec: &ContainerSpec) -> Result<ContainerId> {
         self.starter.prepare().await;
-        let user = resolve_user(self, spec).await?;
+        let mut user = resolve_user(self, spec).await?;
+        // If the request names no user, containerd 1 may add root's groups to the image's user. Upstream always names it.
+        if user.is_none() && self.is_containerd() && self.info.version.trim_start_matches('v').starts_with("1.") {
+            user = self.image(&spec.image_id).await?.and_then(|image| image.user);
+        }
         if let Some(dir) = pod.log_dir.join(&spec.log_path).parent() {
             std::fs::create_dir_all(dir).map_err(|error| Error::file("create", dir, error))?;
         }
@@ -261,11 +278,16 @@ impl ContainerService for Cri {
 
     fn events(&self, selector: &Labels) -> Events {
         let connection = self.connection.clone();
-        if self.is_containerd() {
+        let events = if self.is_containerd() {
             reconnecting(move || events::subscribe(connection.clone()))
         } else {
             events::by_polling(connection, selector.clone())
-        }
+        };
+        let connection = self.connection.clone();
+        self.features.refresh_on_connect(events, move || {
+            let connection = connection.clone();
+            async move { Ok(DaemonStatus::read(&connection).await?.features) }
+        })
     }
 }
 

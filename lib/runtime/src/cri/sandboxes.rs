@@ -6,7 +6,7 @@ use mesolet_network::cni::{self, Bridge, config};
 use mesolet_network::host_ports::{self, CLAIM_KEY};
 use tokio::time::Instant;
 
-use super::api::{FailureKind, call_within, v1};
+use super::api::{FailureKind, call_within, missing_sandbox_image, v1};
 use super::daemon_status::DaemonStatus;
 use super::{Cri, POLL_PERIOD, convert};
 use crate::deadline::DEADLINE;
@@ -26,10 +26,25 @@ impl Cri {
             let ready = all.iter().filter(|other| other.state() == v1::PodSandboxState::SandboxReady);
             host_ports::check_free(spec.host_ports(), ready.filter_map(|other| other.annotations.get(CLAIM_KEY)))?;
         }
-        self.ensure_sandbox_image(&status).await?;
+        if let Some(name) = self.sandbox_image(&status) {
+            self.ensure_sandbox_image(&name).await?;
+        }
+        let outcome = self.start_sandbox(spec).await;
+        // containerd 2 names its sandbox image only when it fails to pull it.
+        if let Err(Error::Failed(cause)) = &outcome
+            && let Some(name) = missing_sandbox_image(cause).filter(|_| self.is_containerd())
+        {
+            self.missed_sandbox_image.send_replace(Some(name.to_owned()));
+            self.ensure_sandbox_image(name).await?;
+            return self.start_sandbox(spec).await;
+        }
+        outcome
+    }
 
+    async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
         let config = convert::sandbox_config(spec);
-        let request = v1::RunPodSandboxRequest { config: Some(config.clone()) };
+        let request =
+            v1::RunPodSandboxRequest { config: Some(config.clone()), runtime_handler: spec.runtime_handler.clone() };
         let mut client = self.connection.runtime();
         let id = match call_within(2 * DEADLINE, "run a sandbox", client.run_pod_sandbox(request)).await {
             Ok(response) => SandboxId(response.pod_sandbox_id),

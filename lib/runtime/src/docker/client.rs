@@ -139,6 +139,15 @@ pub(super) fn from_start(id: &str, error: ApiError) -> Error {
     }
 }
 
+/// Whether Docker refused to create a container for a fault that a CRI runtime finds only when it starts one: a working
+/// directory that is relative or is not a directory, or a mount on the root.
+pub(super) fn is_start_error(error: &ApiError) -> bool {
+    let ApiError::DockerResponseServerError { message, .. } = error else { return false };
+    ["the working directory ", "Cannot mkdir: "].iter().any(|start| message.starts_with(start))
+        || message.starts_with("mkdir ") && message.trim_end().ends_with(": not a directory")
+        || message.trim_end().ends_with("destination can't be '/'")
+}
+
 pub(super) fn ignore_not_found<T>(response: Result<T, ApiError>) -> Result<Option<T>> {
     match response {
         Ok(value) => Ok(Some(value)),

@@ -16,13 +16,13 @@ use mesolet_pod::Bytes;
 use super::client::{self, from_api, ignore_not_found};
 use super::inspect::{self, container_state, is_unstarted, stored_labels, timestamp};
 use super::logs::StartOnDrop;
-use super::{Docker, create, events, images, labels, sandboxes};
+use super::{Docker, create, events, images, labels, sandboxes, system};
 use crate::deadline::{DEADLINE, whole_seconds, with_deadline};
 use crate::starter::StartContainer;
 use crate::subscription::{Events, reconnecting};
 use crate::{
-    ContainerId, ContainerService, ContainerSpec, ContainerState, ContainerStatus, Error, ExecOutput, Labels, Listed,
-    Listing, Resources, Result, SandboxId, SandboxSpec, SandboxStatus,
+    AppliedSecurity, ContainerId, ContainerService, ContainerSpec, ContainerState, ContainerStatus, Error, ExecOutput,
+    Labels, Listed, Listing, Resources, Result, SandboxId, SandboxSpec, SandboxStatus,
 };
 
 const REMOVAL_POLL: Duration = Duration::from_millis(20);
@@ -49,10 +49,20 @@ impl ContainerService for Docker {
         self.starter.prepare().await;
         self.refuse_if_oversized(&spec.image_id)?;
         let create = async {
-            let body = self.container_body(id, pod, spec).await?;
+            let mut body = self.container_body(id, pod, spec).await?;
+            // Docker takes this for no command, and would run the arguments.
+            if spec.command == [""] {
+                body = create::unstartable(body, r#"exec: "": executable file not found in $PATH"#);
+            }
             let name = Some(create::name(pod, &spec.name, spec.attempt));
             let options = CreateContainerOptions { name, ..Default::default() };
-            self.api.create_container(Some(options), body).await.map_err(from_api)
+            match self.api.create_container(Some(options.clone()), body.clone()).await {
+                Err(error) if client::is_start_error(&error) => {
+                    let body = create::unstartable(body, &from_api(error).to_string());
+                    self.api.create_container(Some(options), body).await.map_err(from_api)
+                }
+                response => response.map_err(from_api),
+            }
         };
         let id = ContainerId(with_deadline(DEADLINE, "create a container", create).await?.id);
         self.relays.register(&self.api, &id, &pod.log_dir.join(&spec.log_path), spec.tty);
@@ -138,7 +148,12 @@ impl ContainerService for Docker {
 
     fn events(&self, selector: &Labels) -> Events {
         let (api, selector) = (self.api.clone(), selector.clone());
-        reconnecting(move || events::subscribe(api.clone(), &selector))
+        let events = reconnecting(move || events::subscribe(api.clone(), &selector));
+        let api = self.api.clone();
+        self.features.refresh_on_connect(events, move || {
+            let api = api.clone();
+            async move { Ok(system::features(&client::call("describe itself", api.info()).await?)) }
+        })
     }
 }
 
@@ -179,7 +194,9 @@ impl Docker {
         let stored = stored_labels(&details);
         let (labels, image) = (labels::of_caller(&stored), labels::get(&stored, labels::IMAGE).to_owned());
         let image_id = details.image.unwrap_or_default();
-        Ok(Some(ContainerStatus { id: id.clone(), labels, created, state, image, image_id }))
+        let recursive_read_only = !labels::get(&stored, labels::RECURSIVE_READ_ONLY).is_empty();
+        let security = AppliedSecurity { user: None, recursive_read_only };
+        Ok(Some(ContainerStatus { id: id.clone(), labels, created, state, image, image_id, security }))
     }
 
     /// Removes a container once its log is complete.
@@ -223,9 +240,12 @@ impl Docker {
 impl StartContainer for bollard::Docker {
     /// Docker would restart a container that has exited, so check first. The inspection waits for a start in progress.
     async fn start(&self, id: &str) -> Result<()> {
-        let state = inspect::container(self, id).await?.and_then(|details| details.state);
-        if state.is_some_and(|state| !is_unstarted(&state)) {
+        let details = inspect::container(self, id).await?.unwrap_or_default();
+        if details.state.as_ref().is_some_and(|state| !is_unstarted(state)) {
             return Err(Error::Failed(format!("the container {id} was started before")));
+        }
+        if let Some(error) = stored_labels(&details).remove(labels::START_ERROR).filter(|error| !error.is_empty()) {
+            return Err(Error::Failed(error));
         }
         self.start_container(id, None).await.map_err(|error| client::from_start(id, error))
     }

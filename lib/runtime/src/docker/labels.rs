@@ -12,6 +12,10 @@ pub(super) const CONTAINER: &str = "container";
 pub(super) const SANDBOX_ID: &str = "runtime.mesolet/sandbox";
 pub(super) const IMAGE: &str = "runtime.mesolet/image";
 pub(super) const LOG: &str = "runtime.mesolet/log";
+/// On a container: not empty if it has a recursively read-only mount.
+pub(super) const RECURSIVE_READ_ONLY: &str = "runtime.mesolet/recursive-read-only";
+/// On a container: why it cannot start, or empty.
+pub(super) const START_ERROR: &str = "runtime.mesolet/start-error";
 /// On a sandbox: the directory that holds its CNI record, or empty.
 pub(super) const CNI_STATE: &str = "runtime.mesolet/cni-state";
 /// The keys of the caller's labels, since Docker merges the image's labels with them.

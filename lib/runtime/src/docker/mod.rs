@@ -1,7 +1,9 @@
 //! The back end for Docker's API.
 //!
 //! - `client`: the connection, and what its errors mean.
-//! - `create`: specs as create requests; `labels`: data that Docker has no field for; `inspect`: statuses.
+//! - `system`: the daemon's features and directories.
+//! - `create`, `mounts`, `security`: specs as create requests.
+//! - `labels`: data that Docker has no field for; `inspect`: statuses.
 //! - `containers`: `ContainerService`, with its deadlines; `sandboxes`, `exec`, `events`: its longer calls.
 //! - `images`, `streams`: the other two services.
 //! - `logs`: copies output into files in the CRI log format.
@@ -15,12 +17,15 @@ mod images;
 mod inspect;
 mod labels;
 mod logs;
+mod mounts;
 mod sandboxes;
+mod security;
 mod streams;
+mod system;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
 use bollard::models::SystemInfoCgroupDriverEnum;
@@ -29,15 +34,21 @@ use mesolet_config::{RuntimeKind, RuntimeOptions};
 use mesolet_network::cni::{PodCidr, PodNetwork};
 
 pub(crate) use self::client::connect;
+use crate::features::FeatureCache;
 use crate::pause::PAUSE;
 use crate::starter::Starter;
-use crate::{CgroupDriver, ContainerId, Error, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, daemon};
+use crate::{
+    CgroupDriver, ContainerId, Error, Result, Runtime, RuntimeCapability, RuntimeFeatures, RuntimeInfo, SandboxId,
+    daemon,
+};
 
 pub(crate) struct Docker {
     api: bollard::Docker,
     dialer: client::Dialer,
     starter: Starter,
     info: RuntimeInfo,
+    features: FeatureCache,
+    has_selinux: bool,
     restrictions: daemon::Restrictions,
     infra_image: Option<String>,
     /// Held while the sandbox image is loaded or pulled.
@@ -71,12 +82,12 @@ impl Docker {
             kind: RuntimeKind::Docker,
             capabilities: &[RuntimeCapability::DefaultBridge, RuntimeCapability::CniBinDirs],
             name: "docker".into(),
-            version: system.server_version.unwrap_or_default(),
+            version: system.server_version.clone().unwrap_or_default(),
             cgroup_driver: match system.cgroup_driver {
                 Some(SystemInfoCgroupDriverEnum::SYSTEMD) => CgroupDriver::Systemd,
                 _ => CgroupDriver::Cgroupfs,
             },
-            image_dir: system.docker_root_dir.map(PathBuf::from),
+            image_dir: system::image_dir(&system, endpoint).await,
             sandbox_image: Some(options.pod_infra_container_image.clone().unwrap_or_else(|| PAUSE.name.clone())),
             live_restore: system.live_restore_enabled.unwrap_or_default(),
             cni_conf_dir: options.network.conf_dir(),
@@ -88,6 +99,8 @@ impl Docker {
             api,
             dialer,
             info,
+            features: FeatureCache::new(system::features(&system)),
+            has_selinux: system::has_selinux(&system),
             restrictions: daemon::Restrictions::of(endpoint),
             infra_image: options.pod_infra_container_image.clone(),
             setup_lock: Default::default(),
@@ -102,6 +115,10 @@ impl Docker {
 impl Runtime for Docker {
     fn info(&self) -> &RuntimeInfo {
         &self.info
+    }
+
+    fn features(&self) -> Arc<RuntimeFeatures> {
+        self.features.get()
     }
 }
 

@@ -11,7 +11,7 @@ use mesolet_network::host_ports::{self, CLAIM_KEY};
 use super::client::{from_api, is_not_found};
 use super::inspect::{self, running_pid, stored_labels, timestamp};
 use super::labels::{self, DockerLabels};
-use super::{Docker, create};
+use super::{Docker, create, mounts};
 use crate::{ContainerId, Error, Labels, Result, SandboxId, SandboxSpec, SandboxStatus};
 
 impl Docker {
@@ -25,7 +25,7 @@ impl Docker {
             Some(cni) if !spec.host_network => Some(cni.network(&self.info.cni_conf_dir).await?),
             _ => None,
         };
-        create::write_resolv_conf(spec)?;
+        mounts::write_resolv_conf(spec)?;
         let name = create::name(spec, "POD", spec.attempt);
         let options = CreateContainerOptions { name: Some(name), ..Default::default() };
         let create = || self.api.create_container(Some(options.clone()), self.sandbox_body(spec));
@@ -46,8 +46,9 @@ impl Docker {
                 return Err(Error::Failed(format!("the sandbox exited at once; {advice}")));
             };
             if let Some(network) = network {
-                let SandboxSpec { pod, uid, state_dir, .. } = spec;
-                let sandbox = attachment::Sandbox { id: &id.0, pid, pod, uid, ports: spec.host_ports(), state_dir };
+                let SandboxSpec { pod, uid, annotations, state_dir, .. } = spec;
+                let sandbox =
+                    attachment::Sandbox { id: &id.0, pid, pod, uid, ports: spec.host_ports(), annotations, state_dir };
                 attachment::attach(network, &self.info.cni_bin_dirs, sandbox).await?;
             }
             self.sandbox_status(&id, &details)

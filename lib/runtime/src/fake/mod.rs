@@ -23,8 +23,8 @@ pub use self::store::{FakeContainer, FakeSandbox};
 use crate::Runtime;
 use crate::reference::normalize;
 use crate::{
-    CgroupDriver, ContainerId, Error, Event, ExecOutput, Image, RegistryAuth, Result, RuntimeCapability, RuntimeInfo,
-    RuntimeKind, SandboxId,
+    CgroupDriver, ContainerId, Error, Event, ExecOutput, Image, RegistryAuth, Result, RuntimeCapability,
+    RuntimeFeatures, RuntimeInfo, RuntimeKind, SandboxId,
 };
 
 /// A method of the runtime's traits.
@@ -112,9 +112,10 @@ struct Script {
     down: bool,
 }
 
-/// Set the public field before putting it in an `Arc`; everything else takes `&self`.
+/// Set the public fields before putting it in an `Arc`; everything else takes `&self`.
 pub struct FakeRuntime {
     pub info: RuntimeInfo,
+    pub features: RuntimeFeatures,
     store: watch::Sender<Store>,
     script: watch::Sender<Script>,
 }
@@ -134,6 +135,7 @@ impl Default for FakeRuntime {
                 cni_conf_dir: "/nonexistent".into(),
                 cni_bin_dirs: Vec::new(),
             },
+            features: RuntimeFeatures::default(),
             store: watch::Sender::default(),
             script: watch::Sender::default(),
         }

@@ -1,6 +1,7 @@
 //! The runtime's traits on the fake: each call is recorded, may be blocked or failed, and then acts on the store.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -16,8 +17,8 @@ use super::{Call, FakeRuntime, Fault, Method, Process, update, wait_for};
 use crate::reference::normalize;
 use crate::{
     ContainerId, ContainerService, ContainerSpec, ContainerStatus, EXEC_OUTPUT_LIMIT, Error, Event, ExecOutput, Image,
-    ImageService, Labels, Listing, OnProgress, PullProgress, RegistryAuth, Resources, Result, Runtime, RuntimeInfo,
-    SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel,
+    ImageService, Labels, Listing, OnProgress, PullProgress, RegistryAuth, Resources, Result, Runtime, RuntimeFeatures,
+    RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel,
 };
 
 impl FakeRuntime {
@@ -77,6 +78,10 @@ impl FakeRuntime {
 impl Runtime for FakeRuntime {
     fn info(&self) -> &RuntimeInfo {
         &self.info
+    }
+
+    fn features(&self) -> Arc<RuntimeFeatures> {
+        self.features.clone().into()
     }
 }
 

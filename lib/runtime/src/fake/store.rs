@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use tokio::sync::broadcast;
 
 use crate::{
-    ContainerId, ContainerSpec, ContainerState, ContainerStatus, Error, Event, Exit, Image, Labels, Listed, Listing,
-    PidNamespace, Resources, Result, SandboxId, SandboxSpec, SandboxStatus, reference,
+    AppliedSecurity, ContainerId, ContainerSpec, ContainerState, ContainerStatus, Error, Event, Exit, Image, Labels,
+    Listed, Listing, PidNamespace, Resources, Result, SandboxId, SandboxSpec, SandboxStatus, reference,
 };
 
 pub(super) const KILLED: i32 = 128 + 9;
@@ -180,6 +180,10 @@ impl Store {
             state: ContainerState::Created,
             image: spec.image.clone(),
             image_id: image.id,
+            security: AppliedSecurity {
+                user: None,
+                recursive_read_only: spec.mounts.iter().any(|it| it.recursive_read_only),
+            },
         };
         let (sandbox, spec) = (sandbox_id.clone(), spec.clone());
         self.containers.insert(id.clone(), FakeContainer { sandbox, spec, status, log, ignores_stop_signal: false });

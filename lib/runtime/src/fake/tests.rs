@@ -19,23 +19,12 @@ impl Fixture {
     async fn new() -> Self {
         let (runtime, dir) = (FakeRuntime::default(), tempfile::tempdir().unwrap());
         runtime.add_image("busybox");
+        let pod = NamespacedName { namespace: "test".into(), name: "web".into() };
         let spec = SandboxSpec {
-            pod: NamespacedName { namespace: "test".into(), name: "web".into() },
-            uid: PodUid::new("uid".to_owned()).unwrap(),
-            node_key: "node".into(),
-            attempt: 0,
-            labels: Labels::new(),
-            hostname: "web".into(),
-            dns: Default::default(),
             ports: vec![PortMapping { protocol: Protocol::Tcp, container_port: 80, host_port: 8080, host_ip: None }],
-            host_network: false,
-            host_ipc: false,
-            pid: Default::default(),
-            sysctls: Default::default(),
-            privileged: false,
-            cgroup_parent: String::new(),
             log_dir: dir.path().into(),
             state_dir: dir.path().into(),
+            ..SandboxSpec::new(pod, PodUid::new("uid".to_owned()).unwrap())
         };
         let sandbox = runtime.run_sandbox(&spec).await.unwrap().id;
         Self { runtime, spec, sandbox, _dir: dir }
