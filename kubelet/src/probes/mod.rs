@@ -1,15 +1,15 @@
 //! Probes and lifecycle hooks.
 //!
 //! - `schedule`: when each probe runs, and how its thresholds turn results into a state.
-//! - `handlers`: runs a probe or hook once. `http`: the request of an `httpGet` handler.
+//! - `handlers`: runs a probe or hook once. `http` and `grpc` are its clients.
 
+mod grpc;
 mod handlers;
 mod http;
 mod schedule;
 
 use std::io;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -26,8 +26,8 @@ use crate::events::EventRecorder;
 
 /// The Kubernetes version in the user agent.
 const VERSION: &str = "1.34";
-/// Per connection. A server can send endless interim responses or empty frames, which a limit on the body misses.
-const MAX_BYTES_READ: u64 = 256 << 10;
+/// Per connection. A server can send endless empty frames, which a limit on the body misses.
+const MAX_HTTP2_BYTES: u64 = 256 << 10;
 
 /// The running container that a probe or hook acts on.
 pub(crate) struct ProbeTarget<'a> {
@@ -60,24 +60,25 @@ impl ProbeTarget<'_> {
         };
         let port = u16::try_from(number).ok().filter(|port| *port > 0).ok_or(HandlerError::InvalidPort(number))?;
         let host = host.filter(|host| !host.is_empty()).map(str::to_owned).or(self.ip.map(|ip| ip.to_string()));
-        match host.ok_or(HandlerError::NoAddress)? {
-            host if host.contains(':') => Ok(format!("[{host}]:{port}")),
-            host => Ok(format!("{host}:{port}")),
-        }
+        Ok(join_host_port(&host.ok_or(HandlerError::NoAddress)?, port))
     }
+}
+
+fn join_host_port(host: &str, port: impl std::fmt::Display) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 fn positive_or(field: Option<i32>, default: u64) -> u64 {
     field.and_then(|value| u64::try_from(value).ok()).filter(|value| *value > 0).unwrap_or(default)
 }
 
-/// Connects for a network probe or hook. The connection reports end-of-file after [`MAX_BYTES_READ`].
-async fn dial(address: &str) -> Result<Join<Take<OwnedReadHalf>, OwnedWriteHalf>, HandlerError> {
-    let failed = |cause| HandlerError::Dial { address: address.to_owned(), cause };
+/// Connects for a network probe or hook. The connection reports end-of-file after `max_bytes`.
+async fn dial(address: &str, max_bytes: u64) -> Result<Join<Take<OwnedReadHalf>, OwnedWriteHalf>, DialError> {
+    let failed = |cause| DialError { address: address.to_owned(), cause };
     let stream = TcpStream::connect(address).await.map_err(failed)?;
     _ = stream.set_nodelay(true);
     let (reader, writer) = stream.into_split();
-    Ok(tokio::io::join(reader.take(MAX_BYTES_READ), writer))
+    Ok(tokio::io::join(reader.take(max_bytes), writer))
 }
 
 /// Why the handler of a probe or hook failed. Pods' events quote these messages, which follow upstream's.
@@ -93,46 +94,29 @@ enum HandlerError {
     InvalidPort(i32),
     #[error("the pod has no address")]
     NoAddress,
-    #[error("{address:?}: {cause}")]
-    InvalidAddress { address: String, cause: url::ParseError },
-    #[error("header {name:?}: {cause}")]
-    InvalidHeader { name: String, cause: hyper::http::Error },
-    #[error("Get \"{url}\": {cause}")]
-    Get { url: String, cause: Box<HandlerError> },
+    #[error("{0}")]
+    InvalidUrl(String),
+    #[error(transparent)]
+    Get(#[from] http::GetError),
+    #[error(transparent)]
+    Body(http::HttpError),
     #[error(transparent)]
     Exec(#[from] mesolet_runtime::Error),
     #[error("its command exited with {0}")]
     ExitCode(i32),
-    #[error("the address has no host")]
-    NoHost,
-    #[error(transparent)]
-    Request(#[from] hyper::http::Error),
-    #[error("dial tcp {address}: {}", as_go_error(cause))]
-    Dial { address: String, cause: io::Error },
-    #[error(transparent)]
-    ServerName(#[from] rustls::pki_types::InvalidDnsNameError),
-    #[error("tls: {0}")]
-    Tls(io::Error),
-    #[error(transparent)]
-    Http(#[from] hyper::Error),
-    #[error("stopped after {0} redirects")]
-    TooManyRedirects(usize),
-    #[error("context deadline exceeded (no answer within {0:?})")]
-    Timeout(Duration),
 }
 
-impl HandlerError {
-    /// Whether the server answered a TLS handshake with something other than TLS, as a plain HTTP server does.
-    fn is_not_tls(&self) -> bool {
-        let Self::Tls(error) = self else { return false };
-        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
-        matches!(cause, Some(rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType)))
-    }
+#[derive(Debug, thiserror::Error)]
+#[error("dial tcp {address}: {}", describe("connect", cause))]
+struct DialError {
+    address: String,
+    cause: io::Error,
 }
 
-fn as_go_error(error: &io::Error) -> String {
+/// The error of a system call, in Go's words.
+fn describe(call: &str, error: &io::Error) -> String {
     match error.raw_os_error() {
-        Some(code) => format!("connect: {}", Errno::from_raw(code).desc().to_lowercase()),
+        Some(code) => format!("{call}: {}", Errno::from_raw(code).desc().to_lowercase()),
         None => error.to_string(),
     }
 }

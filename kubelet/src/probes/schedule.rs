@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::handlers::run_probe;
-use super::{ProbeResult, ProbeTarget, positive_or};
+use super::{HandlerError, ProbeResult, ProbeTarget, positive_or};
 use crate::plan::{Input, ProbeKind, ProbeState};
 
 /// Upstream first probes a container about a second after it starts, because it takes that long to notice the start.
@@ -106,6 +106,9 @@ impl Prober<'_> {
                 Ok(ProbeResult::Success) => (Some(true), None),
                 Ok(ProbeResult::Warning(text)) => (Some(true), Some(("ProbeWarning", format!("warning: {text}")))),
                 Ok(ProbeResult::Failure(text)) => (Some(false), Some(("Unhealthy", format!("failed: {text}")))),
+                Err(HandlerError::Body(error)) => {
+                    (None, Some(("Unhealthy", format!("errored and resulted in failure state: {error}"))))
+                }
                 // The probe could not be run, which counts as neither a success nor a failure.
                 Err(error) => (None, Some(("Unhealthy", format!("errored and resulted in unknown state: {error}")))),
             };

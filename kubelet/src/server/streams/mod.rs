@@ -27,6 +27,7 @@ use self::port_forward::{PortForward, requested_ports};
 use self::remote_command::{RESIZE, RemoteCommand, requested_channels};
 use self::session::{IdleTimer, MAX_SESSIONS};
 use super::handler::{RequestError, RequestResult, ServerState, SharedState, container_status, find_pod};
+use crate::labels::ContainerLabels;
 use crate::sync::WatchExt;
 use crate::{PodReport, labels};
 
@@ -70,19 +71,30 @@ impl PathParams {
     }
 
     /// The running container's ID, and whether it has a terminal.
-    fn container(&self, state: &ServerState) -> RequestResult<(ContainerId, bool)> {
+    async fn container(&self, state: &ServerState) -> RequestResult<(ContainerId, bool)> {
         let report = self.find_pod(state, self.fourth.as_ref().and(self.third.as_ref()))?;
         let name = self.fourth.as_deref().or(self.third.as_deref()).unwrap_or_default();
         let status = container_status(&report, name)?;
         let running = status.filter(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()));
-        let Some((_, id)) = running.and_then(|status| status.container_id.as_ref()?.split_once("://")) else {
-            return Err(RequestError::internal(format!("container not found ({name:?})")));
+        let id = match running.and_then(|status| status.container_id.as_ref()?.split_once("://")) {
+            Some((_, id)) => ContainerId(id.to_owned()),
+            None => running_in_runtime(state, &report, name).await?,
         };
         let spec = report.pod.pod_spec();
         let listed = spec.containers.iter().chain(spec.init_containers.iter().flatten()).map(|it| (&it.name, it.tty));
         let mut all = listed.chain(spec.ephemeral_containers.iter().flatten().map(|it| (&it.name, it.tty)));
-        Ok((ContainerId(id.to_owned()), all.any(|(other, tty)| other == name && tty == Some(true))))
+        Ok((id, all.any(|(other, tty)| other == name && tty == Some(true))))
     }
+}
+
+/// The status shows a container as waiting until its `postStart` hook returns, though it runs and can be entered.
+async fn running_in_runtime(state: &ServerState, report: &PodReport, name: &str) -> RequestResult<ContainerId> {
+    let listing = state.runtime.list(&labels::pod_selector(&state.node, &report.uid)).await;
+    let has_name =
+        |labels| ContainerLabels::parse(labels).and_then(|it| it.run).is_some_and(|run| run.container == name);
+    let containers = listing.map_err(RequestError::internal)?.containers;
+    let found = containers.iter().find(|it| it.running && has_name(&it.labels));
+    found.map(|it| it.id.clone()).ok_or_else(|| RequestError::internal(format!("container not found ({name:?})")))
 }
 
 fn parameters<'a>(form: &'a str, name: &'a str) -> impl Iterator<Item = String> + 'a {
@@ -96,14 +108,14 @@ async fn exec(State(state): SharedState, Path(path): Path<PathParams>, request: 
     if command.is_empty() {
         return Err(RequestError::bad_request("you must specify a command"));
     }
-    let (container, _) = path.container(&state)?;
+    let (container, _) = path.container(&state).await?;
     let handler = RemoteCommand { container, command: Some(command), terminal: channels[RESIZE], channels };
     session::accept(&state, request, handler).await
 }
 
 async fn attach(State(state): SharedState, Path(path): Path<PathParams>, request: Request) -> RequestResult {
     let channels = requested_channels(request.uri().query().unwrap_or_default())?;
-    let (container, terminal) = path.container(&state)?;
+    let (container, terminal) = path.container(&state).await?;
     session::accept(&state, request, RemoteCommand { container, command: None, terminal, channels }).await
 }
 
@@ -125,7 +137,7 @@ async fn run(State(state): SharedState, Path(path): Path<PathParams>, uri: Uri, 
     let Some(line) = parameters(&form, "cmd").chain(parameters(query, "cmd")).find(|line| !line.is_empty()) else {
         return Err(RequestError::bad_request("you must specify a command, in the parameter \"cmd\""));
     };
-    let (container, _) = path.container(&state)?;
+    let (container, _) = path.container(&state).await?;
     let command: Vec<_> = line.split(' ').map(str::to_owned).collect();
     let idle = IdleTimer::new(state.settings.current().server.streaming_connection_idle_timeout);
 
