@@ -111,7 +111,12 @@ async fn kubelet_parts(
     let (machine_sender, machine) =
         watch::channel(MachineInfo::of_host().context("cannot read the machine's capacity")?);
     let (register_node, kubelet_port) = (options.register_node, options.server.port);
-    let cluster = sources.api_server.clone().map(|connection| ClusterParts { connection, register_node, kubelet_port });
+    let cluster = sources.api_server.clone().map(|connection| ClusterParts {
+        connection,
+        register_node,
+        kubelet_port,
+        certificates: None,
+    });
     let parts =
         KubeletParts { node, runtime, settings, machine, sources: sources.kinds(), cluster, policy: <_>::default() };
     Ok((parts, (settings_sender, machine_sender)))

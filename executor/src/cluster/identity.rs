@@ -11,7 +11,7 @@ use mesolet_contract::identity::{
 };
 use mesolet_daemon::{Backoff, atomic_file};
 use mesolet_kubeapi::{Connection, kubeconfig};
-use mesolet_kubelet::ServerTls;
+use mesolet_kubelet::{CertificateStatus, ServerTls};
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData};
 use serde_json::json;
 use tokio::sync::{mpsc, watch};
@@ -37,6 +37,7 @@ pub(super) struct Identity {
     pub(super) connection: Connection,
     pub(super) tls: watch::Sender<ServerTls>,
     pub(super) proxy_kubeconfig: watch::Sender<Option<PathBuf>>,
+    pub(super) status: watch::Sender<CertificateStatus>,
 }
 
 impl Identity {
@@ -63,6 +64,7 @@ impl Identity {
             connection: Connection::default(),
             tls: watch::Sender::new(ServerTls::new(self_signed.pem().as_bytes(), saved.key.as_bytes(), None)?),
             proxy_kubeconfig: watch::Sender::new(None),
+            status: watch::Sender::default(),
             key,
             saved,
         })
@@ -131,6 +133,7 @@ impl Identity {
                     },
                 });
             }
+            self.status.send_modify(|status| status.failed_requests += u64::from(problem.is_some()));
             if let Some(problem) = problem.filter(|problem| *problem != last_problem) {
                 warn!("{}", mesolet_pod::printable(&problem));
                 events.send(ClusterEvent::BindBlocked(Some(problem.clone()))).await.ok()?;
@@ -172,11 +175,8 @@ impl Identity {
         let certificate = |purpose| {
             grant.certificates.get(&purpose).ok_or_else(|| io::Error::other(format!("there is none for {purpose:?}")))
         };
-        let (mut from, mut until) = (0, u64::MAX);
-        for purpose in PURPOSES {
-            let (start, end) = validity(certificate(purpose)?, &self.key)?;
-            (from, until) = (from.max(start), until.min(end));
-        }
+        let (client_from, client_until) = validity(certificate(CertificatePurpose::Client)?, &self.key)?;
+        let (serving_from, serving_until) = validity(certificate(CertificatePurpose::Serving)?, &self.key)?;
         let client_authorities = Some(grant.client_authorities.as_bytes()).filter(|pem| !pem.is_empty());
         let serving = certificate(CertificatePurpose::Serving)?;
         let tls = ServerTls::new(serving.as_bytes(), self.saved.key.as_bytes(), client_authorities)?;
@@ -187,7 +187,9 @@ impl Identity {
         }
         self.tls.send_replace(tls);
         self.connection.replace(config).map_err(io::Error::other)?;
-        Ok((from, until))
+        let time = |seconds: u64| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds));
+        self.status.send_modify(|it| (it.client_expiry, it.serving_expiry) = (time(client_until), time(serving_until)));
+        Ok((client_from.max(serving_from), client_until.min(serving_until)))
     }
 
     fn write_kubeconfig(&self, grant: &IssuedCertificates, certificate: &str) -> io::Result<PathBuf> {
@@ -227,7 +229,13 @@ fn validity(pem: &str, key: &KeyPair) -> io::Result<(u64, u64)> {
 /// Between 70% and 90% of the certificates' life, so that nodes that started together do not renew together. Signers
 /// backdate a certificate, so a short one may be past that when it arrives.
 fn renewal_time(from: u64, until: u64, now: u64, random: f64) -> u64 {
-    let planned = from + (until.saturating_sub(from) as f64 * (0.7 + 0.2 * random)) as u64;
+    const DAY: u64 = 24 * 60 * 60;
+    let life = until.saturating_sub(from);
+    let mut planned = from + (life as f64 * (0.7 + 0.2 * random)) as u64;
+    // The usual alert on a kubelet's certificate fires a week before it expires, so renew 8 to 10 days before.
+    if life >= 20 * DAY {
+        planned = planned.min(until - 10 * DAY + (2.0 * DAY as f64 * random) as u64);
+    }
     planned.max(now + (until.saturating_sub(now) / 2).max(10))
 }
 
@@ -240,6 +248,12 @@ mod tests {
         assert_eq!([0.0, 0.5].map(|random| renewal_time(1000, 2001, 1000, random)), [1700, 1800]);
         assert_eq!(renewal_time(0, 360, 300, 0.0), 330);
         assert_eq!(renewal_time(0, 360, 400, 0.0), 410);
+    }
+
+    #[test]
+    fn a_certificate_for_a_month_is_renewed_with_over_a_week_left() {
+        let days_left = |days: u64, random| days - renewal_time(0, days * 86400, 0, random) / 86400;
+        assert_eq!([days_left(30, 0.0), days_left(30, 1.0), days_left(360, 0.25)], [10, 8, 90]);
     }
 
     #[test]

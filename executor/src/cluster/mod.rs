@@ -51,7 +51,13 @@ pub(crate) fn open(
     let Some(api_server) = &options.api_server else { return Ok(None) };
     let identity = Identity::open(root, &sandbox, api_server, options.network.needs_kube_proxy_permissions())?;
     let connection = identity.connection.clone();
-    let api = ClusterParts { connection: connection.clone(), register_node: false, kubelet_port: options.kubelet_port };
+    let certificates = Some(identity.status.subscribe());
+    let api = ClusterParts {
+        connection: connection.clone(),
+        certificates,
+        register_node: false,
+        kubelet_port: options.kubelet_port,
+    };
     let proxy_kubeconfig = identity.proxy_kubeconfig.subscribe();
     let network = NetworkParts { options: options.network.clone(), proxy_kubeconfig, fetch_dir: Some(sandbox) };
     let inputs = ClusterInputs { api, tls: identity.tls.subscribe(), network };

@@ -38,7 +38,7 @@ pub(crate) use self::node::NodeStatusInputs;
 pub(crate) use self::objects::ApiObjects;
 use crate::report::ReportStore;
 use crate::sync::WatchExt;
-use crate::{KubeletNotice, PodEvent, PodReport, PodReports, Severity, Stage};
+use crate::{CertificateStatus, KubeletNotice, PodEvent, PodReport, PodReports, Severity, Stage};
 
 #[derive(Clone)]
 pub struct ClusterParts {
@@ -47,6 +47,8 @@ pub struct ClusterParts {
     pub register_node: bool,
     /// The port on which the API server reaches the kubelet.
     pub kubelet_port: u16,
+    /// `None` unless the caller renews the node's certificates.
+    pub certificates: Option<watch::Receiver<CertificateStatus>>,
 }
 
 pub(crate) struct Cluster {

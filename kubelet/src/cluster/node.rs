@@ -286,7 +286,7 @@ impl StatusWriter<'_> {
                 "bootID": read("/proc/sys/kernel/random/boot_id"),
                 "containerRuntimeVersion": format!("{}://{}", runtime.name, runtime.version),
                 "kernelVersion": read("/proc/sys/kernel/osrelease"),
-                "kubeletVersion": concat!("v1.34.0+mesolet.", env!("CARGO_PKG_VERSION")),
+                "kubeletVersion": crate::node::KUBELET_VERSION,
                 "machineID": read("/etc/machine-id"),
                 "operatingSystem": "linux",
                 "osImage": os_image.trim_matches('"'),

@@ -1,9 +1,9 @@
 //! `/metrics`: what the kubelet has recorded, and the present state of its pods and certificates.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use axum::extract::State;
-use jiff::Timestamp;
 use mesolet_pod::PodExt;
 use mesolet_podsource::Source;
 
@@ -52,12 +52,8 @@ fn page(state: &ServerState) -> MetricsPage {
     add_build_info(&mut page);
     add_pods(&mut page, &reports, state.cluster.is_some());
     add_containers(&mut page, &reports);
-    if let Some(certificates) = state
-        .cluster
-        .as_ref()
-        .and_then(|cluster| None::<&tokio::sync::watch::Receiver<CertificateStatus>>.filter(|_| cluster.register_node))
-    {
-        add_certificates(&mut page, certificates.current(), Timestamp::now());
+    if let Some(certificates) = state.cluster.as_ref().and_then(|cluster| cluster.certificates.as_ref()) {
+        add_certificates(&mut page, certificates.current(), SystemTime::now());
     }
     process::add_all(&mut page);
     page
@@ -129,8 +125,9 @@ fn add_containers(page: &mut MetricsPage, reports: &[Arc<PodReport>]) {
 }
 
 /// As upstream, a certificate that the node does not have yet never expires.
-fn add_certificates(page: &mut MetricsPage, status: CertificateStatus, now: Timestamp) {
-    let left = |expiry: Option<Timestamp>| expiry.map_or(f64::INFINITY, |at| (at.as_second() - now.as_second()) as f64);
+fn add_certificates(page: &mut MetricsPage, status: CertificateStatus, now: SystemTime) {
+    let seconds = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs() as f64;
+    let left = |expiry: Option<SystemTime>| expiry.map_or(f64::INFINITY, |expiry| seconds(expiry) - seconds(now));
     page.add(&CLIENT_TTL, &[], left(status.client_expiry));
     page.add(&SERVER_TTL, &[], left(status.serving_expiry));
     page.add(&CLIENT_RENEW_ERRORS, &[], status.failed_requests as f64);
@@ -172,7 +169,7 @@ mod tests {
 
     #[test]
     fn an_expired_certificate_has_a_negative_time_left_and_a_missing_one_never_expires() {
-        let at = |second| Timestamp::from_second(second).unwrap();
+        let at = |second| SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(second);
         let status = CertificateStatus { client_expiry: Some(at(100)), serving_expiry: None, failed_requests: 0 };
         let expected = [
             "kubelet_certificate_manager_client_ttl_seconds -5",
