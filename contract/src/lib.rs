@@ -17,6 +17,7 @@
 //! | [`digest`] | both | The SHA-256 that identifies a binary. |
 //! | [`start`] | scheduler | The task that gives a node its kubelet. |
 //! | [`sweep`] | scheduler | The task that clears a node after a dead executor. |
+//! | [`extra`] | both | The tasks that only hold resources for a resized pod, and the request for one. |
 //! | [`identity`] | both | The messages by which a node gets its certificates. |
 //! | `status`, `summary` | executor | A pod's status, as a `TaskStatus`. |
 //! | [`output`] | executor | A task's output in the sandbox. |
@@ -31,6 +32,7 @@ pub mod digest;
 mod discovery;
 mod envelope;
 mod executor;
+pub mod extra;
 mod flags;
 pub mod identity;
 mod message;

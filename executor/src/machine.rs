@@ -36,8 +36,11 @@ impl AgentResources {
     }
 }
 
+pub(crate) fn capacity(CpuAndMemory { cpus, memory }: CpuAndMemory) -> Capacity {
+    Capacity { cpus, memory }
+}
+
 pub(crate) fn for_kubelet(machine: NodeResources) -> MachineInfo {
-    let capacity = |CpuAndMemory { cpus, memory }| Capacity { cpus, memory };
     MachineInfo {
         capacity: capacity(machine.capacity),
         allocatable: capacity(machine.allocatable),

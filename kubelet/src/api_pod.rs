@@ -1,9 +1,8 @@
-//! Reads what an API server's version of a pod asks of the node: whether it has ended, is being deleted or was resized.
+//! Reads what an API server's version of a pod asks of the node: whether it has ended or is being deleted.
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodStatus, ResourceRequirements};
-use mesolet_pod::{PodBundle, PodExt};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_podsource::Removal;
 
 pub(crate) fn is_terminal(pod: &Pod) -> bool {
@@ -22,51 +21,4 @@ pub(crate) fn deletion(pod: &Pod) -> Option<Removal> {
     // Even a forced deletion sends the stop signal first.
     let seconds = pod.metadata.deletion_grace_period_seconds.map(|seconds| seconds.max(1).unsigned_abs());
     Some(Removal { grace: seconds.map(Duration::from_secs), reason: "it is being deleted".to_owned() })
-}
-
-/// Pods are not resized in place. If the spec asks for other resources than the pod started with, this returns the pod
-/// with the original ones. Those come from the version `before`, or else from the pod's own status.
-pub(crate) fn without_resize(before: Option<&Pod>, bundle: &PodBundle) -> Option<PodBundle> {
-    let pod = bundle.pod();
-    let original = |container: &Container| -> Option<ResourceRequirements> {
-        let (name, status) = (&container.name, pod.status.as_ref());
-        let found = match before {
-            Some(before) => before.all_containers().find(|known| known.name == *name)?.resources.clone(),
-            None => Some(container_statuses(status).find(|known| known.name == *name)?.resources.clone()?),
-        };
-        Some(found.unwrap_or_default()).filter(|found| *found != container.resources.clone().unwrap_or_default())
-    };
-    pod.all_containers().find_map(original)?;
-    let mut reverted = Pod::clone(pod);
-    let spec = reverted.spec.as_mut()?;
-    for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
-        container.resources = original(container).or(container.resources.take());
-    }
-    Some(PodBundle::new(bundle.uid().clone(), reverted, <_>::default()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::bundle;
-
-    #[test]
-    fn a_resize_is_undone_from_the_last_version_or_from_the_status() {
-        let asking = |cpu| {
-            bundle(&format!(
-                "metadata: {{name: p}}\nspec: {{containers: [{{name: m, image: i, resources: {{requests: {{cpu: {cpu}}}}}}}]}}"
-            ))
-        };
-        let (small, large) = (asking("100m"), asking("200m"));
-        assert_eq!(without_resize(Some(small.pod()), &small), None);
-        assert_eq!(without_resize(Some(small.pod()), &large).unwrap().pod().spec, small.pod().spec);
-        assert_eq!(without_resize(None, &large), None);
-
-        let mut restarted = Pod::clone(large.pod());
-        let status =
-            serde_json::json!({"containerStatuses": [{"name": "m", "resources": {"requests": {"cpu": "100m"}}}]});
-        restarted.status = serde_json::from_value(status).unwrap();
-        let restarted = PodBundle::new(large.uid().clone(), restarted, <_>::default());
-        assert_eq!(without_resize(None, &restarted).unwrap().pod().spec, small.pod().spec);
-    }
 }

@@ -27,6 +27,7 @@
 //! |---|---|
 //! | `builder`, `service`, `policy`, `error` | [`NodeBuilder`], the entry point; the [`Kubelet`] that it starts; its caller's choices; its errors. |
 //! | `pods`, `admission`, `api_pod` | The pods on the node; which may run; what an API server's version of a pod asks for. |
+//! | `resize` | A pod's desired, allocated and actuated resources, and whether a new size fits. |
 //! | `worker`, `plan`, `pod_error` | One pod: its task, its pure planner, and the errors in its status. |
 //! | `spec`, `volumes`, `images`, `probes`, `logs` | A pod's sandbox and container specs for the runtime; its volumes, images, probes and hooks, and logs. |
 //! | `pod_context`, `objects`, `downward` | What those read: the pod, its ConfigMaps and Secrets, and the downward API. |
@@ -69,6 +70,7 @@ mod pods;
 mod policy;
 mod probes;
 mod report;
+mod resize;
 mod server;
 mod service;
 mod spec;
@@ -94,6 +96,7 @@ pub use node::LocalNode;
 pub use pod_dirs::refuse_other_kubelet;
 pub use policy::NodePolicy;
 pub use report::{ContainerLog, PodReport, PodReports, Stage};
+pub use resize::{Grants, PodRequests};
 pub use server::ServerTls;
 pub use service::{Kubelet, KubeletParts};
 pub use trash::empty_trash;

@@ -1,5 +1,7 @@
 //! The node's capacity, which the kubelet's caller declares, and the host's real processors and memory.
 
+use std::iter::Sum;
+use std::ops::{Add, Sub};
 use std::{fs, io};
 
 use mesolet_pod::{Bytes, Millicpus};
@@ -9,6 +11,44 @@ use nix::unistd::{SysconfVar, sysconf};
 pub struct Capacity {
     pub cpus: Millicpus,
     pub memory: Bytes,
+}
+
+impl Capacity {
+    pub fn covers(self, other: Self) -> bool {
+        self.max(other) == self
+    }
+
+    /// The greater amount of each resource.
+    pub fn max(self, other: Self) -> Self {
+        self.combine(other, u64::max)
+    }
+
+    fn combine(self, other: Self, by: fn(u64, u64) -> u64) -> Self {
+        Self { cpus: Millicpus(by(self.cpus.0, other.cpus.0)), memory: Bytes(by(self.memory.0, other.memory.0)) }
+    }
+}
+
+impl Add for Capacity {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+}
+
+/// Each amount stops at zero.
+impl Sub for Capacity {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_sub)
+    }
+}
+
+impl Sum for Capacity {
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        amounts.fold(Self::default(), Add::add)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

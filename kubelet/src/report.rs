@@ -10,8 +10,8 @@ use mesolet_podsource::{Removal, Source};
 use mesolet_runtime::ContainerId;
 use tokio::sync::Notify;
 
-use crate::api_pod;
 use crate::sync::lock;
+use crate::{PodRequests, api_pod};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodReport {
@@ -20,6 +20,7 @@ pub struct PodReport {
     pub source: Source,
     pub status: PodStatus,
     pub stage: Stage,
+    pub requests: PodRequests,
     /// Set once the pod's source has removed it.
     pub removal: Option<Removal>,
     /// The logs of the last two runs of each container, oldest first.

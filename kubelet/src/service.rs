@@ -27,7 +27,7 @@ use crate::stats::DiskStats;
 use crate::sync::WatchExt;
 use crate::throttle::Throttle;
 use crate::worker::Dependencies;
-use crate::{Crashes, Error, LocalNode, MachineInfo, NodePolicy, PodReport, PodReports, cleanup, logs};
+use crate::{Crashes, Error, Grants, LocalNode, MachineInfo, NodePolicy, PodReport, PodReports, cleanup, logs};
 
 /// How long a kubelet that is shutting down waits for the API server to accept the last statuses.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
@@ -51,6 +51,7 @@ pub struct Kubelet {
     pub(crate) deps: Arc<Dependencies>,
     pub(crate) server: Arc<ServerState>,
     mode: watch::Sender<Mode>,
+    grants: watch::Sender<Grants>,
     orphans_removed: CancellationToken,
     result: Shared<BoxFuture<'static, Result<(), Error>>>,
 }
@@ -126,10 +127,16 @@ impl Kubelet {
         let admitter = Admitter { node_name: deps.node.name.clone(), policy, settings, machine, check_pressure };
         let pods = PodLoop::new(deps.clone(), admitter, sources).await?;
         let (mode, orphans_removed) = (watch::Sender::new(Mode::Run), pods.orphans_removed.clone());
-        let inputs = Inputs { updates, evictions, mode: mode.subscribe() };
+        let grants = watch::Sender::default();
+        let inputs = Inputs { updates, evictions, mode: mode.subscribe(), grants: grants.subscribe() };
         let task = tokio::spawn(run(pods, inputs, server.clone(), evictor));
         let result = task.map(|joined| joined.unwrap_or_else(|error| Err(Error::Crashed(error.into()))));
-        Ok(Self { deps, server, mode, orphans_removed, result: result.boxed().shared() })
+        Ok(Self { deps, server, mode, grants, orphans_removed, result: result.boxed().shared() })
+    }
+
+    /// They apply to every update that is sent afterwards.
+    pub fn set_grants(&self, grants: Grants) {
+        self.grants.send_if_modified(|known| std::mem::replace(known, grants) != *known);
     }
 
     pub fn reports(&self) -> PodReports {

@@ -34,7 +34,16 @@ pub(crate) fn settings<T: mesolet_config::Settings>(flags: &[(&str, &str)]) -> T
 
 pub(crate) fn report(uid: &str, stage: Stage) -> PodReport {
     let (uid, source) = (PodUid::new(uid).unwrap(), Source::File);
-    PodReport { uid, pod: Arc::default(), source, status: Default::default(), stage, removal: None, logs: Vec::new() }
+    PodReport {
+        uid,
+        pod: Arc::default(),
+        source,
+        status: Default::default(),
+        stage,
+        requests: Default::default(),
+        removal: None,
+        logs: Vec::new(),
+    }
 }
 
 impl Fixture {

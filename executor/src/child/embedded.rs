@@ -12,8 +12,8 @@ use mesolet_config::{KubeletConfig, RuntimeOptions};
 use mesolet_contract::identity::NodeNames;
 use mesolet_daemon::Backoff;
 use mesolet_kubelet::{
-    KubeletNotice, KubeletParts, LocalNode, MachineInfo, NodeBuilder, NodePolicy, PodReport, PodReports, RunningNode,
-    ServerParts, sweep,
+    Grants, KubeletNotice, KubeletParts, LocalNode, MachineInfo, NodeBuilder, NodePolicy, PodReport, PodReports,
+    RunningNode, ServerParts, sweep,
 };
 use mesolet_podsource::{Source, Update};
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
@@ -116,9 +116,15 @@ impl EmbeddedKubelet {
         })))
     }
 
-    /// Waits for the next event, and meanwhile sends `updates` to the kubelet. Cancel-safe.
-    pub(super) async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>) -> KubeletEvent {
+    /// Waits for the next event, and meanwhile sends `grants` and then `updates` to the kubelet. Cancel-safe.
+    pub(super) async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>, grants: Grants) -> KubeletEvent {
+        let mut grants = Some(grants);
         loop {
+            if let Self::Running(running) = self
+                && let Some(grants) = grants.take()
+            {
+                running.node.kubelet.set_grants(grants);
+            }
             match self {
                 Self::Starting(starting) => match starting.await {
                     Ok(Ok(running)) => {

@@ -15,10 +15,12 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use embedded::{EmbeddedKubelet, KubeletEvent};
+use mesolet_contract::extra;
 use mesolet_contract::identity::{CertificateResponse, NodeNames};
 use mesolet_contract::{ExecutorOptions, ExecutorResponse, NodeResources, Request, StatusUpdate, sweep};
 use mesolet_daemon::crash;
 use mesolet_kubelet::{Crashes, KubeletNotice, MachineInfo, PodReport};
+use mesolet_proto::resources::PORTS;
 use mesolet_proto::v1::{TaskInfo, TaskState};
 use nix::sys::resource::{Resource, setrlimit};
 use pods::TaskPods;
@@ -39,7 +41,7 @@ use crate::drain::DrainWatch;
 use crate::environment::Environment;
 use crate::handover::{self, ChildExit, Handover, message};
 use crate::output::Outputs;
-use crate::tasks::{Action, Event, Now, ShutdownCause, TaskPhase, TaskTable};
+use crate::tasks::{Action, Event, ExtraTask, Now, ShutdownCause, Task, TaskPhase, TaskTable};
 use crate::upgrade::{ChildStatus, UpgradeDecision, Upgrades};
 use crate::{Error, cgroups, log_file, machine, warden};
 
@@ -179,7 +181,7 @@ impl Child {
             let wait = waits.chain(self.pods.timeout()).fold(LONGEST_SLEEP, Duration::min);
             tokio::select! {
                 event = self.agent.next(self.table.tasks()) => self.handle_agent_event(event),
-                event = self.kubelet.next(&mut self.pods.updates) => self.handle_kubelet_event(event),
+                event = self.kubelet.next(&mut self.pods.updates, self.table.grants()) => self.handle_kubelet_event(event),
                 event = ClusterClient::next(&mut self.cluster) => self.handle_cluster_event(event),
                 () = self.drain.wait(self.table.is_idle()) => self.events.push_back(Event::ShutDown(ShutdownCause::Drained)),
                 () = self.upgrades.wait_for_io(|| now().since_boot) => {}
@@ -209,6 +211,7 @@ impl Child {
             Action::Send(status) => self.agent.send_status(*status),
             Action::PreparePodSandbox(id) => self.pods.prepare_sandbox(&id),
             Action::Relist => self.cluster.iter().for_each(|cluster| cluster.connection.relist()),
+            Action::RequestGrowth(request) => self.agent.send_framework_message(request.encode()),
             Action::StartPod(id) => {
                 if self.pods.wants_output(&id) {
                     self.outputs.open(&id);
@@ -257,7 +260,7 @@ impl Child {
     }
 
     fn node_resources(&self) -> Option<NodeResources> {
-        let tasks = self.table.tasks().values().filter_map(|task| Some(task.pod()?.resources));
+        let tasks = self.table.tasks().values().filter_map(Task::resources);
         Some(self.node_info.as_ref()?.resources.node_resources(tasks))
     }
 
@@ -333,6 +336,14 @@ impl Child {
         }
         if mesolet_contract::start::is_task(&task.task_id) {
             return self.handle_start_task(task);
+        }
+        if let Some(parent) = extra::parent_of(&task).filter(|_| extra::is_task(&task.task_id)) {
+            let (resources, launched) = (machine::cpu_and_memory(&task.resources), now().since_boot);
+            let has_ports = task.resources.iter().any(|resource| resource.name == PORTS);
+            return Event::LaunchExtra(
+                task.task_id,
+                ExtraTask { parent, resources, has_ports, launched, killed: false },
+            );
         }
         let id = task.task_id.as_str().parse::<mesolet_contract::TaskId>().ok();
         let uid = id.as_ref().map(|id| id.uid());
@@ -429,6 +440,9 @@ impl Child {
         let mut update =
             StatusUpdate::of_pod(&report.pod, &report.status, self.pods.redactor(id).unwrap_or(&Default::default()));
         update.summary.iter_mut().for_each(|summary| summary.machine = self.node_resources());
+        if self.pods.is_latest_spec(id, &report.pod) {
+            self.events.push_back(Event::Requests(id.clone(), Some(report.requests)));
+        }
         self.events.push_back(Event::Report(report.uid.clone(), report.stage, update));
     }
 }

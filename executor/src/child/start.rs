@@ -78,6 +78,10 @@ impl Child {
             return Err(Error::Trial(cause));
         }
         settings_error.iter().for_each(|error| warn!("{error}"));
+        // If the pod still needs such a task, the table asks for another.
+        let lost = unrecoverable.iter().filter(|id| mesolet_contract::extra::is_task(id));
+        let lost = lost.map(|id| Event::Rejected(id.clone(), "its checkpoint is damaged".to_owned()));
+        let events = lost.chain([Event::Tick]).collect();
         let unrecoverable = unrecoverable.into_iter().filter_map(|id| {
             let uid = id.as_str().parse::<mesolet_contract::TaskId>().ok()?.uid().clone();
             let directory = node.as_ref()?.pod_dir(&uid);
@@ -134,7 +138,7 @@ impl Child {
             node_info: state.node_info.clone(),
             saved_node_state: state,
             table,
-            events: [Event::Tick].into(),
+            events,
             pods,
             kubelet_settings,
             checkpoint,

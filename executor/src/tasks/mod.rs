@@ -3,6 +3,7 @@
 //! Every task gets exactly one terminal status. One that was started gets it only after the kubelet has released its
 //! pod's ports, volumes and cgroup ([`Stage::Released`]), and its logs have been copied to the sandbox (`output`).
 
+mod extra;
 mod shutdown;
 mod task;
 #[cfg(test)]
@@ -12,15 +13,17 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::time::Duration;
 
+use extra::OpenRequest;
 use mesolet_contract::StatusUpdate;
-use mesolet_kubelet::Stage;
+use mesolet_contract::extra::GrowthRequest;
+use mesolet_kubelet::{PodRequests, Stage};
 use mesolet_pod::PodUid;
 use mesolet_podsource::Removal;
 use mesolet_proto::v1::{TaskId, TaskState, TaskStatus};
 use shutdown::{AgentConnection, CLEAN_UP_TIMEOUT, ExecutorState};
 pub(crate) use shutdown::{ShutdownCause, Timeouts};
 use task::Stop;
-pub(crate) use task::{Task, TaskPhase, TaskPod};
+pub(crate) use task::{ExtraTask, Task, TaskPhase, TaskPod};
 
 /// How many IDs of completed tasks are kept, so that a late kill or launch gets no second terminal status.
 const MAX_COMPLETED_TASKS: usize = 1024;
@@ -46,6 +49,7 @@ pub(crate) enum Event {
     Subscribed(FrameworkCapabilities),
     Disconnected,
     Launch(TaskId, TaskPod),
+    LaunchExtra(TaskId, ExtraTask),
     /// A task that cannot be launched or recovered, with the message for its `TASK_FAILED`.
     Rejected(TaskId, String),
     /// A launch at an executor that runs with `--sweep`, with its terminal status if it is the sweep task.
@@ -67,6 +71,8 @@ pub(crate) enum Event {
     Acknowledged(TaskId, Vec<u8>),
     /// The kubelet's report on a pod, with the pod's status converted to a task status.
     Report(PodUid, Stage, StatusUpdate),
+    /// What the task's pod requests. `None` when its spec changes, since the kubelet may then allocate more to it.
+    Requests(TaskId, Option<PodRequests>),
     OutputClosed(TaskId),
     /// The kubelet cannot run, so every task fails with this message.
     FatalError(String),
@@ -85,6 +91,7 @@ pub(crate) enum Action {
     PreparePodSandbox(TaskId),
     /// A bind is overdue, so the node's watches must list again.
     Relist,
+    RequestGrowth(GrowthRequest),
     StartPod(TaskId),
     RemovePod(PodUid, Removal),
     /// To be answered with [`Event::OutputClosed`].
@@ -110,6 +117,8 @@ pub(crate) struct TaskTable {
     kubelet_started: bool,
     /// The pods that the kubelet has not reported gone, and the task of each.
     pods: BTreeMap<PodUid, TaskId>,
+    /// By the pod's own task.
+    open_requests: BTreeMap<TaskId, OpenRequest>,
     connection: AgentConnection,
     state: ExecutorState,
     idle_since: Option<Duration>,
@@ -148,6 +157,7 @@ impl TaskTable {
             relist_at: None,
             tasks: recovered,
             completed: VecDeque::new(),
+            open_requests: BTreeMap::new(),
             start_tasks: Vec::new(),
             kubelet_started: false,
             pods,
@@ -206,7 +216,7 @@ impl TaskTable {
     pub(crate) fn is_settled(&self) -> bool {
         self.tasks.values().all(|task| match task.phase {
             TaskPhase::Started(_, None) => task.has_run && task.held_terminal.is_none(),
-            TaskPhase::Ended => true,
+            TaskPhase::Extra(_) | TaskPhase::Ended => true,
             _ => false,
         })
     }
@@ -216,7 +226,10 @@ impl TaskTable {
         match self.state {
             ExecutorState::Serving => {
                 let binds = self.bind_deadlines().map(|(_, time)| time).chain(self.relist_at);
-                binds.chain(self.shutdown_timer().map(|(time, _)| time)).min()
+                binds
+                    .chain(self.open_requests.values().map(|request| request.repeat_at))
+                    .chain(self.shutdown_timer().map(|(time, _)| time))
+                    .min()
             }
             ExecutorState::Draining { until, .. }
             | ExecutorState::CleaningUp { until, .. }
@@ -233,6 +246,8 @@ impl TaskTable {
                 self.connection = AgentConnection::Down(now.since_boot)
             }
             Event::Launch(id, pod) => self.handle_launch(id, pod),
+            Event::LaunchExtra(id, extra) => self.handle_extra_launch(id, extra),
+            Event::Requests(id, requests) => self.tasks.get_mut(&id).into_iter().for_each(|it| it.requests = requests),
             Event::Rejected(id, message) => self.end_at_launch(id, StatusUpdate::new(TaskState::TaskFailed, message)),
             Event::LaunchAfterSweep(id, terminal) => {
                 self.end_at_launch(id, terminal.unwrap_or_else(|| self.status_while_exiting()));
@@ -271,6 +286,7 @@ impl TaskTable {
         self.end_start_tasks();
         self.fail_expired_binds();
         self.relist_if_overdue();
+        self.advance_extra_tasks();
         self.advance_shutdown();
         self.start_queued();
         mem::take(&mut self.unsaved).into_iter().map(Action::Save).chain(mem::take(&mut self.actions)).collect()
@@ -381,6 +397,11 @@ impl TaskTable {
         let (pod, stop) = match &mut task.phase {
             TaskPhase::Started(pod, stop) => (pod, stop),
             TaskPhase::Queued(_) => return self.end(id, StatusUpdate::new(TaskState::TaskKilled, reason)),
+            TaskPhase::Extra(extra) => {
+                extra.killed = true;
+                self.unsaved.insert(id.clone());
+                return;
+            }
             TaskPhase::Ended => return,
         };
         let deadline = self.now.since_boot.saturating_add(grace(pod.grace));
@@ -441,7 +462,7 @@ impl TaskTable {
                     task.held_terminal = Some(failure);
                     self.actions.push(Action::CloseOutput(id));
                 }
-                TaskPhase::Ended => {}
+                TaskPhase::Extra(_) | TaskPhase::Ended => {}
             }
         }
         self.fatal_error = Some(reason);
@@ -489,6 +510,7 @@ impl TaskTable {
         for id in Vec::from_iter(self.tasks.keys().cloned()) {
             self.stop(&id, |pod_grace| pod_grace.min(longest), &cause.to_string());
         }
+        self.advance_extra_tasks();
         let deadlines = self.tasks.values().filter_map(|task| match &task.phase {
             TaskPhase::Started(_, Some(stop)) => Some(stop.deadline),
             _ => None,

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use mesolet_contract::{CpuAndMemory, StatusUpdate};
+use mesolet_kubelet::PodRequests;
 use mesolet_pod::PodUid;
-use mesolet_proto::v1::{TaskState, TaskStatus};
+use mesolet_proto::v1::{TaskId, TaskState, TaskStatus};
 use serde::{Deserialize, Serialize};
 
 /// What the table needs to know of a task's pod.
@@ -28,8 +29,23 @@ pub(crate) enum TaskPhase {
     Queued(TaskPod),
     /// Lasts until the pod's resources are released and the output is complete.
     Started(TaskPod, Option<Stop>),
+    /// Lasts until the parent's task ends, or its pod no longer needs this one.
+    Extra(ExtraTask),
     /// The terminal status has been sent. The task is removed when that is acknowledged.
     Ended,
+}
+
+/// A task that only holds resources for the pod of its parent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ExtraTask {
+    pub(crate) parent: TaskId,
+    pub(crate) resources: CpuAndMemory,
+    /// It holds host ports, which the pod needs for as long as it runs.
+    pub(crate) has_ports: bool,
+    /// Since boot.
+    pub(crate) launched: Duration,
+    /// It ends as soon as the pod's other tasks cover what the pod uses.
+    pub(crate) killed: bool,
 }
 
 /// A request to stop the task's pod: a kill, the pod's deletion, or the executor's shutdown.
@@ -56,6 +72,9 @@ pub(crate) struct Task {
     /// The status from the kubelet's latest report, which may not have been sent.
     #[serde(skip)]
     pub(super) reported: Option<StatusUpdate>,
+    /// `None` until the kubelet has reported on the latest spec of the pod.
+    #[serde(skip)]
+    pub(super) requests: Option<PodRequests>,
     #[serde(skip)]
     pub(super) sent: Option<StatusUpdate>,
     /// The terminal status, which is held back until the task's output is complete.
@@ -72,6 +91,7 @@ impl Task {
             unacknowledged,
             has_run: false,
             reported: None,
+            requests: None,
             sent: None,
             held_terminal: None,
         }
@@ -80,8 +100,13 @@ impl Task {
     pub(crate) fn pod(&self) -> Option<&TaskPod> {
         match &self.phase {
             TaskPhase::Queued(pod) | TaskPhase::Started(pod, _) => Some(pod),
-            TaskPhase::Ended => None,
+            TaskPhase::Extra(_) | TaskPhase::Ended => None,
         }
+    }
+
+    /// What the task holds until it ends.
+    pub(crate) fn resources(&self) -> Option<CpuAndMemory> {
+        if let TaskPhase::Extra(extra) = &self.phase { Some(extra.resources) } else { Some(self.pod()?.resources) }
     }
 
     /// The non-terminal update to send now, if any. While an update is unacknowledged, another is sent only for a new

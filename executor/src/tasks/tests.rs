@@ -93,7 +93,7 @@ impl World {
                     assert!(self.pods.get(&self.writing[&id]).is_none_or(|pod| pod.0 >= Stage::Released));
                     assert!(self.closing.insert(id));
                 }
-                Action::ForgetPod(_) | Action::Relist => {}
+                Action::ForgetPod(_) | Action::RequestGrowth(_) | Action::Relist => {}
                 Action::BeginShutdown(cause) => assert_eq!(self.shutdown_cause.replace(cause), None),
                 Action::CleanUpNode => {
                     assert!(self.writing.is_empty());

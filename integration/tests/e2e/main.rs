@@ -31,6 +31,7 @@ mod pods;
 mod real_mesos;
 mod real_mesos_doctor;
 mod release_upgrade;
+mod resize;
 mod run;
 mod runtime;
 mod scheduler;

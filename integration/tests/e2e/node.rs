@@ -42,7 +42,7 @@ fn a_standalone_kubelet_works_as_a_kubernetes_node() {
     let main = json!({"resources": {"requests": {"cpu": "10m"}}, "readinessProbe": probe});
     plane.apply(bound("web", json!({"containers": [main]})));
     plane.wait_for_condition("pod/web", "Ready");
-    machine.check("a resize is reported as infeasible", || a_resize_is_infeasible(&plane));
+    machine.check("a resize beyond the node is reported as infeasible", || a_resize_is_infeasible(&plane));
     machine.step("the status catches up after an outage of the API server");
     status_catches_up_after_an_outage(&machine, &plane);
     machine.step("a restart of the kubelet changes no pod");
@@ -100,7 +100,7 @@ fn a_resize_is_infeasible(plane: &ControlPlane<'_>) {
         let patch = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": cpu}}}]}});
         plane.kubectl(&["patch", "pod", "web", "--subresource=resize", &format!("--patch={patch}")]);
     };
-    resize("20m");
+    resize("9000");
     let refused = plane.wait_for_condition("pod/web", "PodResizePending");
     assert_eq!(refused["status"]["containerStatuses"][0]["resources"]["requests"]["cpu"], "10m");
     assert!(refused["status"].to_string().contains("Infeasible"));

@@ -22,7 +22,7 @@ use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_config::CgroupConfig;
 use mesolet_daemon::Backoff;
-use mesolet_pod::{Millicpus, PodUid, QosClass};
+use mesolet_pod::{Bytes, Millicpus, PodUid, QosClass};
 use mesolet_runtime::{CgroupDriver, ContainerId};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
@@ -53,6 +53,8 @@ pub(crate) trait PodCgroups: Send + Sync {
     /// The pods that have a cgroup.
     fn list(&self) -> BTreeSet<PodUid>;
     fn has_process(&self, uid: &PodUid, pod: &Pod, container: &ContainerId) -> bool;
+    /// The memory that one container uses, or the whole pod.
+    fn working_set(&self, uid: &PodUid, pod: &Pod, container: Option<&ContainerId>) -> Option<Bytes>;
     /// Sets the limits of the tree and the QoS cgroups, given the admitted `pods`. Cheap when nothing differs.
     async fn set_shared_limits(&self, machine: &MachineInfo, pods: &[&Pod], config: &CgroupConfig) -> io::Result<()>;
     /// Creates or updates the pod's cgroup, and returns the runtime's `cgroup_parent`.
@@ -83,6 +85,12 @@ impl PodCgroups for CgroupTree {
 
     fn has_process(&self, uid: &PodUid, pod: &Pod, container: &ContainerId) -> bool {
         self.pod(uid, pod).container(&container.0).is_some_and(|cgroup| !cgroup.members().is_empty())
+    }
+
+    fn working_set(&self, uid: &PodUid, pod: &Pod, container: Option<&ContainerId>) -> Option<Bytes> {
+        let pod = self.pod(uid, pod);
+        let usage = if let Some(id) = container { pod.container(&id.0)?.memory() } else { pod.memory() };
+        usage.map(|usage| usage.working_set)
     }
 
     async fn set_shared_limits(&self, machine: &MachineInfo, pods: &[&Pod], config: &CgroupConfig) -> io::Result<()> {

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use tokio::sync::watch;
 
 use crate::api_pod::is_terminal;
-use crate::{PodReport, Stage};
+use crate::{PodReport, Stage, resize};
 
 /// A pending pod changes many times in quick succession, so each change waits this long to be merged with the next.
 const MERGE_WINDOW: Duration = Duration::from_millis(400);
@@ -30,7 +30,6 @@ const DETAIL_FIELDS: [&str; 9] = [
     "podIPs",
     "startTime",
 ];
-const RESIZE_PENDING: &str = "PodResizePending";
 
 pub(super) type LatestReport = watch::Receiver<Arc<PodReport>>;
 
@@ -183,10 +182,11 @@ fn condition_changes(stored: &[PodCondition], desired: &[PodCondition]) -> Vec<V
         (value["reason"], value["message"]) = (json!(condition.reason), json!(condition.message));
         value
     };
-    let has_resize = |conditions: &[PodCondition]| conditions.iter().any(|condition| condition.type_ == RESIZE_PENDING);
-    let resize_removal =
-        (has_resize(stored) && !has_resize(desired)).then(|| json!({"type": RESIZE_PENDING, "$patch": "delete"}));
-    desired.iter().filter(|desired| !is_stored(desired)).map(with_nulls).chain(resize_removal).collect()
+    let has = |conditions: &[PodCondition], name: &str| conditions.iter().any(|condition| condition.type_ == name);
+    let ended =
+        [resize::PENDING, resize::IN_PROGRESS].into_iter().filter(|name| has(stored, name) && !has(desired, name));
+    let removals = ended.map(|name| json!({"type": name, "$patch": "delete"}));
+    desired.iter().filter(|desired| !is_stored(desired)).map(with_nulls).chain(removals).collect()
 }
 
 #[cfg(test)]

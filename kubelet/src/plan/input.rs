@@ -31,7 +31,8 @@ impl Planner {
             }
             Input::Updated(pod) => self.handle_update(pod),
             Input::ObjectsChanged => self.prepare_again(),
-            Input::ResizeRequested(requested) => self.resize_requested = requested,
+            Input::ResizePending(pending) => self.handle_resize_pending(pending, now),
+            Input::Resized(resized) => self.handle_resized(*resized, now),
             Input::Removed(removal) => {
                 self.terminate(TerminationCause::Removed, removal.grace.unwrap_or(self.pod.grace_period()), now);
                 self.removal.get_or_insert(removal);
@@ -148,6 +149,7 @@ impl Planner {
         // Most updates only echo the status that this kubelet wrote.
         if before.spec != self.pod.spec || old.labels != new.labels || old.annotations != new.annotations {
             self.add_ephemeral_containers();
+            self.handle_allocation();
             self.prepare_again();
         }
     }

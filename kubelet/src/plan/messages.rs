@@ -13,6 +13,7 @@ use crate::Severity;
 use crate::eviction::Eviction;
 use crate::labels::ContainerLabels;
 use crate::pod_error::PodError;
+use crate::resize::{PodResources, ResizePending};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Input {
@@ -20,8 +21,8 @@ pub(crate) enum Input {
     Updated(Arc<Pod>),
     /// A ConfigMap, Secret or token that the pod uses has changed.
     ObjectsChanged,
-    /// Whether the pod's spec asks for other resources than it started with.
-    ResizeRequested(bool),
+    /// Why the pod does not get the resources that its spec desires, if it does not.
+    ResizePending(Option<ResizePending>),
     Removed(Removal),
     /// This address is in a pod CIDR that the node no longer has.
     AddressLost(std::net::IpAddr),
@@ -73,6 +74,7 @@ pub(crate) enum Input {
         result: mesolet_runtime::Result<()>,
         observed: Option<Observation>,
     },
+    Resized(Box<Resized>),
     Discarded {
         id: ContainerId,
         succeeded: bool,
@@ -93,6 +95,16 @@ pub(crate) enum Input {
     CleanedUp {
         succeeded: bool,
     },
+}
+
+/// The result of [`Action::Resize`].
+#[derive(Clone, Debug)]
+pub(crate) struct Resized {
+    /// The allocated resources when the action began.
+    pub(crate) to: PodResources,
+    /// The containers that have those now. Even a failed action may have resized some.
+    pub(crate) containers: Vec<String>,
+    pub(crate) result: Result<(), String>,
 }
 
 /// The state of one sandbox or container, as the runtime reported it.
@@ -157,6 +169,8 @@ pub(crate) enum Action {
     /// Start a created container. The checkpoint must be saved first, so that a restarted kubelet knows that the
     /// container may have run.
     Start { container: String, id: ContainerId },
+    /// Give these containers, and then the pod's cgroup, the allocated resources. `from` has the actuated ones.
+    Resize { from: Arc<Pod>, containers: Vec<(String, ContainerId)> },
     /// Remove a container that was created, but is not known to have started.
     Discard(ContainerId),
     /// Run a lifecycle hook, for as long as it takes.

@@ -7,6 +7,7 @@
 //! - `messages`: the inputs and actions; `input`: how each input changes the planner's state.
 //! - `container`: the state of one container.
 //! - `start`: the actions that start the sandbox and containers; `stop`: those that stop them and clean up.
+//! - `resize`: in-place resize.
 //! - `restart_all`: the restart rule that restarts every container.
 //! - `status`: the pod's status; `recovery`: the checkpoint, and how to recover without one.
 //! - `step`: one pass of the planner, and the back-off of failed actions.
@@ -15,6 +16,7 @@ mod container;
 mod input;
 mod messages;
 mod recovery;
+mod resize;
 mod restart_all;
 mod start;
 mod status;
@@ -39,6 +41,7 @@ use self::container::TrackedContainer;
 pub(crate) use self::messages::*;
 use self::recovery::PodFailure;
 pub(crate) use self::recovery::{Checkpoint, Recovered};
+use self::resize::Resize;
 pub(crate) use self::status::lost_state;
 use self::step::{PlanStep, RetryState};
 use crate::Stage;
@@ -95,7 +98,7 @@ pub(crate) struct Planner {
 
     /// Init containers, then regular ones, then ephemeral ones.
     containers: Vec<TrackedContainer>,
-    resize_requested: bool,
+    resize: Resize,
 
     termination: Option<PodTermination>,
     pub(crate) removal: Option<Removal>,
@@ -152,6 +155,7 @@ impl Planner {
             started: stored.and_then(|status| status.start_time.as_ref()).map_or(now, |time| time.0),
             conditions: stored.and_then(|status| status.conditions.clone()).unwrap_or_default(),
             containers: inits.chain(pod.containers().iter().map(|container| track(container, Regular))).collect(),
+            resize: Resize::new(&pod, recovered.as_ref().and_then(Recovered::sizes)),
             config,
             pod,
             needs_relist: is_recovering,
@@ -179,6 +183,7 @@ impl Planner {
             self.restart_all(step);
             if self.termination.is_none() && !self.is_restarting_all() {
                 self.begin_post_start_hooks(step);
+                self.report_pending_resize(step);
                 if self.admitted {
                     self.start_containers(step);
                 }

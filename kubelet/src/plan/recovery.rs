@@ -12,8 +12,10 @@ use mesolet_runtime::{ContainerId, ContainerState, Exit, SandboxId};
 use serde::{Deserialize, Serialize};
 
 use super::container::{ContainerKind, LOST_REASON, Run, TrackedContainer};
+use super::resize::Sizes;
 use super::step::after;
 use super::{Planner, PodTermination, TerminationCause};
+use crate::resize::PodResources;
 use crate::{Stage, api_pod};
 
 /// This is a stored format: later versions may only add fields.
@@ -27,6 +29,14 @@ pub(crate) struct Checkpoint {
     containers: BTreeMap<String, Vec<SavedRun>>,
     #[serde(rename = "ending")]
     termination: Option<SavedTermination>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    resources: Option<Box<Sizes>>,
+}
+
+impl Checkpoint {
+    pub(crate) fn allocated_resources(self) -> Option<PodResources> {
+        self.resources.map(|sizes| sizes.allocated)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,6 +99,12 @@ pub(crate) enum Recovered {
     Logs(BTreeMap<String, (u32, Timestamp)>),
 }
 
+impl Recovered {
+    pub(super) fn sizes(&self) -> Option<Sizes> {
+        if let Self::Checkpoint(checkpoint) = self { checkpoint.resources.as_deref().cloned() } else { None }
+    }
+}
+
 impl Planner {
     /// The state that must be on disk before the polled actions are performed or the status is reported. `None` if
     /// there is nothing to save.
@@ -107,11 +123,20 @@ impl Planner {
             };
             Some(SavedTermination { deadline: termination.deadline, immediate: termination.immediate, failure })
         });
-        let is_empty = containers.is_empty() && termination.is_none();
+        let has_begun = self.prepared || !containers.is_empty();
+        let resources = self.resize.saved().filter(|_| self.config.from_api_server && has_begun).map(Box::new);
+        let is_empty = containers.is_empty() && termination.is_none() && resources.is_none();
         let is_being_removed = self.stage >= Stage::Released && self.removal.is_some();
         let is_needed = !self.awaiting_first_listing && !is_empty && !is_being_removed;
         let Self { started, next_sandbox_attempt, .. } = *self;
-        is_needed.then(|| Checkpoint { started, next_sandbox_attempt, ips: self.ips.clone(), containers, termination })
+        is_needed.then(|| Checkpoint {
+            started,
+            next_sandbox_attempt,
+            ips: self.ips.clone(),
+            containers,
+            termination,
+            resources,
+        })
     }
 
     /// Runs before any input, so that no later cause replaces the saved one.

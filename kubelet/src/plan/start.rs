@@ -21,11 +21,16 @@ impl Planner {
             return;
         }
         self.stop_outdated_containers(step);
-        if (self.needs_prepare || self.needs_volume_refresh) && self.preparation.begin(step) {
+        self.resize_containers(step);
+        // A resize sets the limits of the pod's cgroup too.
+        if (self.needs_prepare || self.needs_volume_refresh)
+            && !self.resize.call.in_progress
+            && self.preparation.begin(step)
+        {
             (self.needs_prepare, self.needs_volume_refresh) = (false, false);
             step.push(Action::Prepare);
         }
-        if !self.prepared {
+        if !self.prepared || self.is_widening_cgroup() {
             return;
         }
         self.run_sandbox(step);

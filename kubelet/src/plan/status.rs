@@ -110,7 +110,6 @@ impl Planner {
             _ => (Some(self.waiting(container)), previous),
         };
         let image = shown.map(|run| run.image.as_str()).filter(|image| !image.is_empty());
-        let resources = container.spec.resources.clone().unwrap_or_default();
         api::ContainerStatus {
             name: container.name().to_owned(),
             image: image.unwrap_or(container.spec_image()).to_owned(),
@@ -121,8 +120,8 @@ impl Planner {
             started: Some(container.is_started()),
             state,
             last_state: Some(last_run.and_then(ended).unwrap_or_default()),
-            allocated_resources: shown.and(resources.requests.clone()),
-            resources: shown.map(|_| resources),
+            allocated_resources: shown.and_then(|_| container.spec.resources.as_ref()?.requests.clone()),
+            resources: shown.map(|_| self.resize.actuated(container)),
             volume_mounts: some_if_any(
                 container.spec.volume_mounts.iter().flatten().map(|it| mount_status(it, shown)).collect(),
             ),
@@ -199,14 +198,12 @@ impl Planner {
             let restarting = self.is_restarting_all().then(|| condition(true, Some(reason), Some(message)));
             conditions.push(("AllContainersRestarting", restarting.unwrap_or_else(|| condition(false, None, None))));
         }
-        if self.resize_requested {
-            let message = "mesolet resizes no pod in place: a Mesos task cannot grow";
-            conditions.push(("PodResizePending", condition(true, Some("Infeasible"), Some(message))));
-        }
+        conditions.extend(self.resize_conditions());
         let observed_generation = self.pod.metadata.generation;
         let complete = |(name, new): (&str, api::PodCondition)| {
             let unchanged = self.conditions.iter().find(|known| known.type_ == name && known.status == new.status);
             let last_transition_time = unchanged.map_or(Some(time(now)), |known| known.last_transition_time.clone());
+            let observed_generation = new.observed_generation.or(observed_generation);
             api::PodCondition { type_: name.to_owned(), last_transition_time, observed_generation, ..new }
         };
         self.conditions = conditions.into_iter().map(complete).collect();

@@ -1,7 +1,8 @@
 //! The kubelet's main loop. It gives each pod that a source names a worker, and removes all other pods.
 //!
-//! `table` makes the decisions. This module feeds it events and performs its actions.
+//! `table` makes the decisions, those on resizes with the help of `resize`. This module feeds it events and performs its actions.
 
+mod resize;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -29,7 +30,7 @@ use crate::eviction::Eviction;
 use crate::metrics::families::ORPHANED_PODS;
 use crate::sync::WatchExt;
 use crate::worker::{self, ActionContext, Dependencies, EarlySandbox, Mailbox, Message, quarantine};
-use crate::{Error, labels};
+use crate::{Error, Grants, labels};
 
 /// A runtime's listing lags behind its events, so an exit just before the event stream connects is in neither the
 /// stream nor the first listing. The next listing comes this soon, and the interval doubles up to `--sync-frequency`.
@@ -50,6 +51,7 @@ pub(crate) struct Inputs {
     pub(crate) evictions: mpsc::Receiver<Eviction>,
     /// Dropping the sender means [`Mode::Detach`].
     pub(crate) mode: watch::Receiver<Mode>,
+    pub(crate) grants: watch::Receiver<Grants>,
 }
 
 pub(crate) struct PodLoop {
@@ -74,14 +76,17 @@ impl PodLoop {
         for (name, source) in found.values().filter_map(|pod| pod.name.clone().zip(pod.source)) {
             merger.reserve(name, source);
         }
-        let table = PodTable::new(found, admitter, deps.crashes.clone());
+        let allocated = |uid: &PodUid| Some((uid.clone(), worker::allocated_resources(&deps.node, uid)?));
+        let allocations = found.keys().filter_map(allocated).collect();
+        let mut table = PodTable::new(found, admitter, deps.crashes.clone());
+        table.restore_allocations(allocations);
         let (tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed) = Default::default();
         Ok(Self { table, merger, deps, tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed })
     }
 
     /// Returns true once it has shut down, and false if it detached.
     pub(crate) async fn run(mut self, inputs: Inputs) -> Result<bool, Error> {
-        let Inputs { mut updates, mut evictions, mut mode } = inputs;
+        let Inputs { mut updates, mut evictions, mut mode, mut grants } = inputs;
         let deps = self.deps.clone();
         let (mut settings, mut machine) = (deps.settings.clone(), deps.machine.clone());
         let mut reports = deps.reports.subscribe();
@@ -131,6 +136,7 @@ impl PodLoop {
                 Some(eviction) = evictions.recv() => self.send(&eviction.uid.clone(), Message::Evict(eviction)),
                 Ok(()) = settings.changed() => {}
                 Ok(()) = machine.changed() => {}
+                Ok(()) = grants.changed() => {}
                 changed = mode.changed() => match changed.map_or(Mode::Detach, |()| *mode.borrow_and_update()) {
                     Mode::Run => {}
                     Mode::ShutDown(max_grace) => self.table.handle_shutdown(max_grace),
@@ -147,6 +153,7 @@ impl PodLoop {
                     continue;
                 }
             }
+            self.table.handle_grants(&grants.borrow_and_update());
             for action in self.table.poll_actions() {
                 self.perform(action).await;
             }

@@ -12,10 +12,13 @@ use mesolet_daemon::crash;
 use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid};
 use mesolet_podsource::{Removal, Source};
 
+use super::resize::{self, RequestedResize};
 use crate::admission::{Admission, Admitter, OtherPods};
 use crate::cleanup::{FoundPod, FoundPods};
+use crate::resize::{PodResources, ResizePending, Room, requests_of};
+use crate::sync::WatchExt;
 use crate::worker::{EarlySandbox, Message};
-use crate::{Crashes, PodReport, Stage, api_pod};
+use crate::{Capacity, Crashes, Grants, PodReport, Stage, api_pod};
 
 #[derive(Debug)]
 pub(super) enum Action {
@@ -53,7 +56,11 @@ enum State {
 #[derive(Debug)]
 struct ActivePod {
     source: Source,
+    /// The pod with its allocated resources.
     bundle: PodBundle,
+    resize: Option<RequestedResize>,
+    /// The cause that the worker got with `bundle`. `None` also if it has yet to get that version.
+    resize_pending: Option<ResizePending>,
     /// The pod had containers before this kubelet started.
     adopted: bool,
     resources: ResourceState,
@@ -94,6 +101,10 @@ pub(super) struct PodTable {
     /// Set once the kubelet is shutting down: the longest grace period that any pod gets.
     shutdown_grace: Option<Duration>,
     workers_started: i64,
+    resizes_requested: i64,
+    grants: Grants,
+    /// What an earlier kubelet process allocated to each orphan.
+    allocations: BTreeMap<PodUid, PodResources>,
     actions: Vec<Action>,
 }
 
@@ -101,7 +112,28 @@ impl PodTable {
     pub(super) fn new(found: FoundPods, admitter: Admitter, crashes: Arc<Crashes>) -> Self {
         let pods = found.into_iter().map(|(uid, pod)| (uid, State::Orphaned(pod))).collect();
         let (sources_ready, shutdown_grace) = (false, None);
-        Self { pods, admitter, crashes, sources_ready, shutdown_grace, workers_started: 0, actions: Vec::new() }
+        Self {
+            pods,
+            admitter,
+            crashes,
+            sources_ready,
+            shutdown_grace,
+            workers_started: 0,
+            resizes_requested: 0,
+            grants: Grants::new(),
+            allocations: BTreeMap::new(),
+            actions: Vec::new(),
+        }
+    }
+
+    pub(super) fn restore_allocations(&mut self, allocations: BTreeMap<PodUid, PodResources>) {
+        self.allocations = allocations;
+    }
+
+    pub(super) fn handle_grants(&mut self, grants: &Grants) {
+        if self.grants != *grants {
+            self.grants.clone_from(grants);
+        }
     }
 
     /// A source has sent a new pod, or a new version of one.
@@ -190,7 +222,8 @@ impl PodTable {
     /// The actions to perform, in order. Call it after the `handle_*` methods.
     pub(super) fn poll_actions(&mut self) -> Vec<Action> {
         self.remove_orphans();
-        let results = self.admit_queued();
+        let mut results = self.admit_queued();
+        results.extend(self.admit_resizes());
         // The shared limits must include a new pod before its worker learns that it may start.
         self.actions.push(Action::SetSharedLimits(self.resource_holders().map(|it| it.bundle.pod().clone()).collect()));
         self.actions.extend(results);
@@ -227,11 +260,30 @@ impl PodTable {
         if let Some(State::Deleted | State::Removing { on_exit: OnExit::Deleted, .. }) = self.pods.get(&uid) {
             return;
         }
-        let reverted = api_pod::without_resize(self.active(&uid).map(|it| it.bundle.pod().as_ref()), &bundle);
-        let resize_requested = reverted.is_some();
-        self.upsert(Source::ApiServer, reverted.unwrap_or(bundle));
+        let allocated = match self.pods.get(&uid) {
+            Some(State::Active(active))
+                if active.adopted || !matches!(active.resources, ResourceState::Queued { .. }) =>
+            {
+                Some(PodResources::of(active.bundle.pod()))
+            }
+            Some(State::Orphaned(_)) => {
+                Some(self.allocations.remove(&uid).unwrap_or_else(|| PodResources::of_status(bundle.pod())))
+            }
+            _ => None,
+        };
+        let reverted = allocated.and_then(|allocated| allocated.revert(&bundle));
+        if reverted.is_none() || self.active(&uid).is_none() {
+            self.upsert(Source::ApiServer, reverted.clone().unwrap_or_else(|| bundle.clone()));
+        }
         let Some(State::Active(active)) = self.pods.get_mut(&uid) else { return };
-        self.actions.push(Action::Send(uid.clone(), Message::ResizeRequested(resize_requested)));
+        let earlier = active.resize.take();
+        active.resize_pending = None;
+        // `admit_resizes` sends this version to the worker, together with its decision.
+        if let Some(reverted) = reverted {
+            self.resizes_requested += 1;
+            let position = earlier.map_or(self.resizes_requested, |earlier| earlier.position);
+            (active.bundle, active.resize) = (reverted, Some(RequestedResize { desired: bundle, position }));
+        }
         if let Some(removal) = deletion {
             active.on_exit = OnExit::Deleted;
             self.stop_worker(&uid, removal);
@@ -270,7 +322,17 @@ impl PodTable {
         let resources = if quarantine.is_some() { ResourceState::NotHeld } else { ResourceState::Queued { position } };
         self.actions.push(Action::StartWorker { source, bundle: bundle.clone(), recover, quarantine });
         let on_exit = OnExit::Forget;
-        let active = ActivePod { source, bundle, adopted, resources, is_stopping: false, removal_grace: None, on_exit };
+        let active = ActivePod {
+            source,
+            bundle,
+            resize: None,
+            resize_pending: None,
+            adopted,
+            resources,
+            is_stopping: false,
+            removal_grace: None,
+            on_exit,
+        };
         self.pods.insert(uid, State::Active(active));
     }
 
@@ -325,7 +387,15 @@ impl PodTable {
                 waiting_names.insert(name);
                 continue;
             };
+            // The pod was resized between its placement and its admission.
+            if let Some(cause) = self.check_grant(&bundle).err().filter(|_| result.is_ok() && !adopted) {
+                results.extend(self.defer_resize(uid, cause));
+                continue;
+            }
             if let Some(State::Active(active)) = self.pods.get_mut(uid) {
+                if active.resize.is_none() && active.resize_pending.take().is_some() {
+                    results.push(Action::Send(uid.clone(), Message::Update(bundle.clone())));
+                }
                 active.resources = if result.is_ok() { ResourceState::Held } else { ResourceState::NotHeld };
             }
             for message in ignored_fields {
@@ -334,6 +404,50 @@ impl PodTable {
             results.push(Action::Send(uid.clone(), Message::Admission(result)));
         }
         results
+    }
+
+    fn check_grant(&self, bundle: &PodBundle) -> Result<(), ResizePending> {
+        let (requests, grant) = (requests_of(bundle.pod()), self.grants.get(bundle.uid()).copied());
+        Room { allocatable: requests, used: Capacity::default(), grant }.check(Capacity::default(), requests)
+    }
+
+    /// Decides on each requested resize, and returns the actions that tell the workers.
+    fn admit_resizes(&mut self) -> Vec<Action> {
+        let mut results = Vec::new();
+        for (uid, state) in &mut self.pods {
+            // A pod that is ending keeps its size.
+            if let State::Active(active) = state
+                && (active.is_stopping || active.resources == ResourceState::NotHeld)
+                && active.resize.take().is_some()
+            {
+                active.resize_pending = None;
+                results.push(Action::Send(uid.clone(), Message::Update(active.bundle.clone())));
+            }
+        }
+        let requests = self.active_pods().filter_map(|it| Some((it.resize.as_ref()?, requests_of(it.bundle.pod()))));
+        let requests = Vec::from_iter(requests);
+        if requests.is_empty() {
+            return results;
+        }
+        let used = self.resource_holders().map(|it| requests_of(it.bundle.pod())).sum();
+        let decisions = resize::decide(requests, used, self.admitter.machine.current().allocatable, &self.grants);
+        for (desired, decision) in decisions {
+            let uid = desired.uid().clone();
+            if let Err(cause) = decision {
+                results.extend(self.defer_resize(&uid, cause));
+            } else if let Some(State::Active(active)) = self.pods.get_mut(&uid) {
+                (active.bundle, active.resize, active.resize_pending) = (desired.clone(), None, None);
+                results.push(Action::Send(uid, Message::Update(desired)));
+            }
+        }
+        results
+    }
+
+    /// Returns the action that tells the worker, unless it knows.
+    fn defer_resize(&mut self, uid: &PodUid, cause: ResizePending) -> Option<Action> {
+        let Some(State::Active(active)) = self.pods.get_mut(uid) else { return None };
+        (active.resize_pending.replace(cause.clone()).as_ref() != Some(&cause))
+            .then(|| Action::Send(uid.clone(), Message::UpdateWithoutResize(active.bundle.clone(), cause)))
     }
 
     fn decide_admission(&self, bundle: &PodBundle, source: Source, adopted: bool) -> Option<Admission> {

@@ -11,6 +11,7 @@ use mesolet_pod::{PodExt, PodUid};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Checkpoint, Recovered};
+use crate::resize::PodResources;
 use crate::{LocalNode, logs};
 
 const VERSION: u32 = 1;
@@ -38,11 +39,13 @@ impl CheckpointFile {
         Self { path, incarnation: node.incarnation.clone(), sync, saved: None }
     }
 
+    fn read(&self) -> io::Result<Option<StoredCheckpoint<Checkpoint>>> {
+        ignore_not_found(fs::read(&self.path).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)))
+    }
+
     pub(super) fn recover(&self, node: &LocalNode, uid: &PodUid, pod: &Pod) -> Recovered {
-        let stored =
-            fs::read(&self.path).and_then(|bytes| Ok(serde_json::from_slice::<StoredCheckpoint<Checkpoint>>(&bytes)?));
         let path = self.path.display();
-        match ignore_not_found(stored) {
+        match self.read() {
             Ok(Some(stored)) if stored.incarnation == self.incarnation => return Recovered::Checkpoint(stored.pod),
             Ok(Some(_)) => return Recovered::Logs(BTreeMap::new()),
             Ok(None) => {}
@@ -63,6 +66,12 @@ impl CheckpointFile {
         self.saved = Some(checkpoint);
         Ok(())
     }
+}
+
+/// What an earlier kubelet process allocated to the pod, if its checkpoint says.
+pub(crate) fn allocated_resources(node: &LocalNode, uid: &PodUid) -> Option<PodResources> {
+    let stored = CheckpointFile::new(node, uid, false).read().ok()??;
+    stored.pod.allocated_resources().filter(|_| stored.incarnation == node.incarnation)
 }
 
 /// The attempt number of the newest log in a container's log directory, and when that log was last written.

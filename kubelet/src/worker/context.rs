@@ -51,6 +51,8 @@ pub(crate) struct ActionContext {
     pub(super) deps: Arc<Dependencies>,
     pub(super) source: Source,
     pub(super) bundle: PodBundle,
+    /// Set during a resize, while the pod's cgroup must allow for the old size too.
+    pub(super) pod_for_cgroup: Option<Arc<Pod>>,
     pub(super) objects: Arc<dyn Objects>,
     pub(super) ephemeral_containers: Arc<[Container]>,
     pub(super) events: EventRecorder,
@@ -85,6 +87,7 @@ impl ActionContext {
             objects,
             ephemeral_containers: ephemeral_containers(bundle.pod()),
             bundle,
+            pod_for_cgroup: None,
             ips: Vec::new(),
             prepared: Arc::default(),
             checkpoint_error: None,
@@ -109,6 +112,10 @@ impl ActionContext {
 
     pub(super) fn pod(&self) -> &Pod {
         self.bundle.pod()
+    }
+
+    pub(super) fn pod_for_cgroup(&self) -> &Pod {
+        self.pod_for_cgroup.as_deref().unwrap_or(self.pod())
     }
 
     pub(super) fn container(&self, name: &str) -> Option<&Container> {

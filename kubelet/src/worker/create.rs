@@ -41,7 +41,8 @@ impl ActionContext {
         logs::create_pod_dir(node, &log_dir).map_err(|error| dir_error(log_dir, error))?;
         let cgroup_error =
             |error| PodError::new(Reason::FailedCreatePodContainer, format!("making the pod's cgroup: {error}"));
-        let cgroup_parent = self.deps.cgroups.create(uid, pod, &settings.cgroups).await.map_err(cgroup_error)?;
+        let cgroup_parent =
+            self.deps.cgroups.create(uid, self.pod_for_cgroup(), &settings.cgroups).await.map_err(cgroup_error)?;
         lock(&self.prepared).cgroup_parent = cgroup_parent;
         Ok(())
     }

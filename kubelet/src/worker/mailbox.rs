@@ -11,12 +11,14 @@ use tokio::sync::Notify;
 use crate::eviction::Eviction;
 use crate::plan::RuntimeId;
 use crate::pod_error::PodError;
+use crate::resize::ResizePending;
 use crate::sync::lock;
 
 #[derive(Debug)]
 pub(crate) enum Message {
     Update(PodBundle),
-    ResizeRequested(bool),
+    /// The pod with its allocated resources, and why those are not the desired ones.
+    UpdateWithoutResize(PodBundle, ResizePending),
     Admission(Result<(), PodError>),
     Evict(Eviction),
     Remove(Removal),
@@ -31,7 +33,8 @@ pub(crate) enum Message {
 #[derive(Default)]
 pub(super) struct Unread {
     pub(super) update: Option<PodBundle>,
-    pub(super) resize_requested: Option<bool>,
+    /// Belongs to `update`.
+    pub(super) resize_pending: Option<ResizePending>,
     pub(super) admission: Option<Result<(), PodError>>,
     pub(super) eviction: Option<Eviction>,
     pub(super) removal: Option<Removal>,
@@ -51,8 +54,10 @@ impl Mailbox {
     pub(crate) fn send(&self, message: Message) {
         let mut unread = lock(&self.unread);
         match message {
-            Message::Update(bundle) => unread.update = Some(bundle),
-            Message::ResizeRequested(requested) => unread.resize_requested = Some(requested),
+            Message::Update(bundle) => (unread.update, unread.resize_pending) = (Some(bundle), None),
+            Message::UpdateWithoutResize(bundle, cause) => {
+                (unread.update, unread.resize_pending) = (Some(bundle), Some(cause))
+            }
             Message::Admission(result) => unread.admission = Some(result),
             Message::Evict(eviction) => _ = unread.eviction.get_or_insert(eviction),
             Message::Remove(removal) => unread.removal = Some(removal),

@@ -2,7 +2,7 @@
 //! the planner's actions concurrently, and publishes the pod's status.
 //!
 //! - `mailbox`: the messages that a worker receives; `router`: which worker gets each of the runtime's events.
-//! - `create`, `inspect`, `teardown`: the actions; `context`: what they work with.
+//! - `create`, `inspect`, `resize`, `teardown`: the actions; `context`: what they work with.
 //! - `checkpoint`: the file from which a restarted kubelet recovers the pod.
 //! - `early_sandbox`: a sandbox that starts before the pod has a worker.
 //! - `metrics`: what the worker records about the pod's start and its own work.
@@ -16,6 +16,7 @@ mod inspect;
 mod mailbox;
 mod metrics;
 pub(crate) mod quarantine;
+mod resize;
 mod router;
 mod teardown;
 #[cfg(test)]
@@ -34,6 +35,7 @@ use mesolet_podsource::Source;
 use tokio::sync::mpsc;
 
 use self::checkpoint::CheckpointFile;
+pub(crate) use self::checkpoint::allocated_resources;
 pub(crate) use self::context::{ActionContext, Dependencies};
 pub(crate) use self::early_sandbox::EarlySandbox;
 pub(crate) use self::mailbox::{Mailbox, Message};
@@ -145,8 +147,8 @@ impl Worker {
         let unread = self.mailbox.take();
         let inputs = [
             unread.update.as_ref().map(|bundle| Input::Updated(bundle.pod().clone())),
+            unread.update.as_ref().map(|_| Input::ResizePending(unread.resize_pending)),
             unread.update.is_some_and(|bundle| self.context.update(bundle)).then_some(Input::ObjectsChanged),
-            unread.resize_requested.map(Input::ResizeRequested),
             unread.admission.map(Input::Admitted),
             unread.eviction.map(Input::Evicted),
             unread.removal.map(Input::Removed),
@@ -169,6 +171,7 @@ impl Worker {
         let retry = self.save_checkpoint().await;
         self.context.started = self.planner.started;
         self.context.ips = self.planner.ips.clone();
+        self.context.pod_for_cgroup = self.planner.pod_for_cgroup();
         if self.planner.stage > Stage::Running {
             self.context.stopping.cancel();
         }
@@ -209,7 +212,16 @@ impl Worker {
         };
         let (uid, pod, source) = (context.bundle.uid().clone(), context.bundle.pod().clone(), context.source);
         let (removal, logs) = (self.planner.removal.clone(), self.planner.runs().into_iter().map(log).collect());
-        context.deps.reports.publish(PodReport { uid, pod, source, status, stage, removal, logs });
+        context.deps.reports.publish(PodReport {
+            uid,
+            pod,
+            source,
+            status,
+            stage,
+            requests: self.planner.requests(),
+            removal,
+            logs,
+        });
     }
 
     fn perform(&mut self, action: Action) {
@@ -229,6 +241,9 @@ impl Worker {
                 });
             }
             Action::Start { container, id } => self.begin(async move { context.start(container, id).await }),
+            Action::Resize { from, containers } => {
+                self.begin(async move { Input::Resized(Box::new(context.resize(&from, containers).await)) })
+            }
             Action::Discard(id) => self.begin(async move { context.discard(id).await }),
             Action::Release => self.begin(async move { context.release().await }),
             Action::CleanUp => self.begin(async move { context.clean_up().await }),

@@ -24,7 +24,16 @@ pub(crate) async fn run(deps: &Dependencies, source: Source, mut bundle: PodBund
         bundle = unread.update.unwrap_or(bundle);
         let stage = if unread.removal.is_some() { Stage::Gone } else { Stage::Released };
         let (uid, pod, status) = (uid.clone(), bundle.pod().clone(), final_status(bundle.pod(), message));
-        deps.reports.publish(PodReport { uid, pod, source, status, stage, removal: unread.removal, logs: Vec::new() });
+        deps.reports.publish(PodReport {
+            uid,
+            pod,
+            source,
+            status,
+            stage,
+            requests: <_>::default(),
+            removal: unread.removal,
+            logs: Vec::new(),
+        });
         if stage == Stage::Gone {
             return;
         }

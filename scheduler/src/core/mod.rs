@@ -20,6 +20,7 @@
 //! | `planner` | Decides placements and preemptions with `mesolet_placement`, and changes nothing. |
 //! | `resources` | What a pod takes from an offer. |
 //! | `gangs`, `assumed`, `nominations` | Pods that launch together, that wait for their volumes, or that have preempted others. |
+//! | `growth` | The extra tasks of pods that were resized. |
 //! | `explain` | When to work out why pods are pending. |
 //! | `rollout` | Upgrades of running executors. |
 //! | `starts` | Giving an executor to each Node that has none. |
@@ -32,6 +33,7 @@ mod agents;
 mod assumed;
 mod explain;
 mod gangs;
+mod growth;
 mod handlers;
 mod harness;
 mod listing;
@@ -67,6 +69,7 @@ pub(crate) use self::agents::agent_node;
 use self::assumed::AssumedPods;
 use self::explain::Explainer;
 use self::gangs::Gangs;
+use self::growth::Growth;
 pub use self::harness::PlacementHarness;
 pub(crate) use self::listing::AgentList;
 use self::listing::ListingSchedule;
@@ -116,6 +119,7 @@ pub(crate) struct Core {
     placer: Placer<AgentId>,
     budgets: DisruptionBudgets,
     gangs: Gangs,
+    growth: Growth,
     assumed: AssumedPods,
     nominations: Nominations,
     explainer: Explainer,
@@ -151,6 +155,7 @@ impl Core {
             placer: Placer::new(policy.scoring, policy.max_pods),
             budgets: DisruptionBudgets::default(),
             gangs: Gangs::default(),
+            growth: Growth::default(),
             assumed: AssumedPods::default(),
             nominations: Nominations::default(),
             explainer: Explainer::default(),
@@ -299,6 +304,8 @@ impl Core {
             Timer::Sweep(agent) => self.handle_sweep_timer(now, &agent),
             Timer::DrainedExecutor(agent) => self.handle_drained_executor_timer(now, &agent),
             Timer::Nomination(agent) => self.handle_nomination_timer(now, &agent),
+            Timer::GrowthRequest(parent) => self.growth.remove_request(&parent, out),
+            Timer::ExtraLaunch(id) => self.growth.handle_launch_timeout(&id, out),
             Timer::Gang(group) => self.handle_gang_timer(now, &group),
             Timer::AssumedPod(uid) => self.handle_assumed_pod_timeout(now, &uid),
         }

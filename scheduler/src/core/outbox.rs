@@ -47,6 +47,8 @@ pub(super) enum Timer {
     Sweep(AgentId),
     DrainedExecutor(AgentId),
     Nomination(AgentId),
+    GrowthRequest(TaskId),
+    ExtraLaunch(mesolet_proto::v1::TaskId),
     Gang(NamespacedName),
     AssumedPod(PodUid),
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
+use mesolet_contract::extra::GrowthRequest;
 use mesolet_contract::volumes::PROVISIONER;
 use mesolet_contract::{BadOfferPort, DEFAULT_KUBELET_PORT, OfferedPorts, TaskRequests};
 use mesolet_placement::{ClaimProblem, PodInfo, ResourceAmount, StorageObjects, UnschedulableReason, Utilization};
@@ -164,6 +165,17 @@ impl ResourceRequest {
 
     pub(super) fn cpus(&self) -> Scalar {
         self.scalars.iter().filter(|it| it.name == CPUS).map(|it| it.pod).sum()
+    }
+
+    /// The resources of an extra task for the pod, if `free` has them under the pod's roles.
+    pub(super) fn allocate_growth(&self, growth: &GrowthRequest, free: &Resources) -> Option<Resources> {
+        let (mut usable, mut task) = (free.filter(|it| is_usable(&self.roles, it)), Resources::default());
+        for (name, amount) in [(CPUS, Scalar::from_milli(growth.cpus.0)), (MEM, Scalar::from_whole(growth.mem.0))] {
+            if amount > Scalar::ZERO {
+                task += usable.take_scalar(name, amount)?;
+            }
+        }
+        Some(task)
     }
 
     /// Whether [`Self::allocate`] can fail although [`Self::utilization`] succeeds.

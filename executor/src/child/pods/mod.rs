@@ -202,6 +202,7 @@ impl TaskPods {
             let grace = seconds.map(|seconds| Duration::from_secs(seconds.max(1).unsigned_abs()));
             Event::PodDeleted(id.clone(), Removal { grace, reason: "its pod is being deleted".to_owned() })
         });
+        let has_new_spec = pod.envelope.bundle.pod().metadata.generation != metadata.generation;
         pod.envelope.bundle = bundle;
         _ = self.checkpoint.save_pod(id, Some(pod)).inspect_err(|error| warn!("{error}"));
         let kubelet_pod = pod.for_kubelet();
@@ -211,7 +212,7 @@ impl TaskPods {
         if !self.terminating.contains(kubelet_pod.uid()) {
             self.send_api_pod(&kubelet_pod);
         }
-        Vec::from_iter(deletion)
+        has_new_spec.then(|| Event::Requests(id.clone(), None)).into_iter().chain(deletion).collect()
     }
 
     fn handle_api_removal(&mut self, uid: PodUid, removal: Removal, tasks: &BTreeMap<TaskId, Task>) -> Option<Event> {
@@ -337,6 +338,12 @@ impl TaskPods {
 
     pub(super) fn has_api_pod(&self, uid: &PodUid) -> bool {
         self.api_pods.contains_key(uid)
+    }
+
+    /// Whether `reported` has the generation of the last version of the task's pod that the API server has sent.
+    pub(super) fn is_latest_spec(&self, id: &TaskId, reported: &Pod) -> bool {
+        let latest = self.pods.get(id).filter(|(pod, _)| pod.envelope.bound_by_api);
+        latest.is_some_and(|(pod, _)| pod.envelope.bundle.pod().metadata.generation == reported.metadata.generation)
     }
 
     pub(super) fn wants_output(&self, id: &TaskId) -> bool {

@@ -295,7 +295,9 @@ impl World {
                 Input::Released { succeeded: succeeds }
             }
             Action::CleanUp => Input::CleanedUp { succeeded: succeeds },
-            Action::Probe { .. } | Action::Cancel { .. } | Action::RecordEvent { .. } => unreachable!(),
+            Action::Probe { .. } | Action::Resize { .. } | Action::Cancel { .. } | Action::RecordEvent { .. } => {
+                unreachable!()
+            }
         };
         self.results.push(answer);
     }

@@ -29,7 +29,7 @@ use crate::report::ReportStore;
 use crate::sync::lock;
 use crate::throttle::Throttle;
 use crate::worker::Dependencies;
-use crate::{Capacity, Crashes, Error, LocalNode, MachineInfo, NodePolicy, PodReport, Stage, testing};
+use crate::{Capacity, Crashes, Error, Grants, LocalNode, MachineInfo, NodePolicy, PodReport, Stage, testing};
 
 /// A pod spec with one container, `main`.
 pub(super) const ONE: &str = "containers: [{name: main, image: 'i:1'}]";
@@ -39,6 +39,9 @@ pub(super) const JOB: &str = "restartPolicy: Never, containers: [{name: main, im
 #[derive(Default)]
 pub(super) struct FakeCgroups {
     pub(super) pods: Mutex<BTreeSet<PodUid>>,
+    /// The pod from which the limits were last set.
+    pub(super) limited_by: Mutex<Pod>,
+    pub(super) working_set: Mutex<Option<Bytes>>,
     pub(super) fails_to_create: Mutex<bool>,
     pub(super) containers_have_processes: Mutex<bool>,
 }
@@ -53,15 +56,20 @@ impl PodCgroups for FakeCgroups {
         *lock(&self.containers_have_processes)
     }
 
+    fn working_set(&self, _: &PodUid, _: &Pod, _: Option<&ContainerId>) -> Option<Bytes> {
+        *lock(&self.working_set)
+    }
+
     async fn set_shared_limits(&self, _: &MachineInfo, _: &[&Pod], _: &CgroupConfig) -> io::Result<()> {
         Ok(())
     }
 
-    async fn create(&self, uid: &PodUid, _: &Pod, _: &CgroupConfig) -> io::Result<String> {
+    async fn create(&self, uid: &PodUid, pod: &Pod, _: &CgroupConfig) -> io::Result<String> {
         if *lock(&self.fails_to_create) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         lock(&self.pods).insert(uid.clone());
+        lock(&self.limited_by).clone_from(pod);
         Ok(format!("/pod{uid}"))
     }
 
@@ -84,6 +92,7 @@ pub(super) struct TestNode {
     pub(super) node: Arc<LocalNode>,
     pub(super) flags: Vec<(&'static str, &'static str)>,
     pub(super) policy: NodePolicy,
+    pub(super) grants: watch::Sender<Grants>,
     /// The exec probes and hooks that fail, by the first word of their command.
     failing_commands: Arc<Mutex<BTreeSet<String>>>,
     /// When the node was created, by the real clock and by the paused one.
@@ -140,6 +149,7 @@ impl TestNode {
             node: Arc::new(LocalNode::in_dir(dir.path())),
             flags: vec![("resolv-conf", "")],
             policy: NodePolicy { sync_checkpoints: false, ..NodePolicy::default() },
+            grants: watch::Sender::default(),
             failing_commands,
             began: (Timestamp::now(), Instant::now()),
             kubelet: None,
@@ -198,7 +208,12 @@ impl TestNode {
         let pods = PodLoop::new(deps.clone(), admitter, sources).await.unwrap();
         let ((send_update, updates), (evict, evictions)) = (mpsc::channel(1), mpsc::channel(1));
         let mode = watch::Sender::new(Mode::Run);
-        let task = tokio::spawn(pods.run(Inputs { updates, evictions, mode: mode.subscribe() }));
+        let task = tokio::spawn(pods.run(Inputs {
+            updates,
+            evictions,
+            mode: mode.subscribe(),
+            grants: self.grants.subscribe(),
+        }));
         self.kubelet = Some(RunningKubelet { deps, updates: send_update, evictions: evict, mode, task });
     }
 
@@ -263,7 +278,7 @@ impl TestNode {
         self.node.pod_dir(&uid(name))
     }
 
-    fn report(&self, name: &str) -> Option<Arc<PodReport>> {
+    pub(super) fn report(&self, name: &str) -> Option<Arc<PodReport>> {
         self.kubelet().deps.reports.all().into_iter().find(|report| report.uid == uid(name))
     }
 

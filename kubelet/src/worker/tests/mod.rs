@@ -8,5 +8,6 @@ mod harness;
 mod measuring;
 mod probing;
 mod recovering;
+mod resizing;
 mod starting;
 mod stopping;

@@ -70,6 +70,7 @@ impl PodController {
         }
         if node_name(&pod).is_some() && annotated_task(uid, &pod).is_some() {
             drop_kubelet_fields(&mut pod);
+            use_allocated_requests(&mut pod);
         }
         let pod = Arc::new(pod);
         self.by_node.extend(node_name(&pod).map(|node| (node.to_owned(), uid.clone())));
@@ -109,5 +110,17 @@ fn drop_kubelet_fields(pod: &mut Pod) {
     }
     for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
         (container.env, container.env_from, container.volume_mounts) = (None, None, None);
+    }
+}
+
+/// The spec of a pod that is being resized may desire far more than its tasks hold.
+fn use_allocated_requests(pod: &mut Pod) {
+    let Some((spec, status)) = pod.spec.as_mut().zip(pod.status.as_ref()) else { return };
+    let statuses = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
+        let allocated = statuses().find(|it| it.name == container.name).and_then(|it| it.allocated_resources.as_ref());
+        if let Some((resources, allocated)) = container.resources.as_mut().zip(allocated) {
+            resources.requests = Some(allocated.clone());
+        }
     }
 }

@@ -3,6 +3,7 @@
 
 mod agents;
 mod drains;
+mod growth;
 mod offers;
 mod pods;
 mod readiness;

@@ -23,7 +23,10 @@ const DEFAULT_AGENT_PORT: u16 = 5051;
 
 impl Core {
     fn needs_offers(&self) -> bool {
-        self.pods.has_waiting() || !self.sweeps.due.is_empty() || !self.starts.due().is_empty()
+        self.pods.has_waiting()
+            || self.growth.requests().next().is_some()
+            || !self.sweeps.due.is_empty()
+            || !self.starts.due().is_empty()
     }
 
     /// Schedules a cycle over the held offers and a `REVIVE`, if a pod, a sweep or a start waits for an offer.
@@ -76,6 +79,7 @@ impl Core {
             self.sync_executor_from_offers(now, id, offers);
             self.limit_cpus(id, offers);
         }
+        self.grow_pods(now, &mut cycle);
         self.place_pods(now, &mut cycle);
         self.launch_sweeps(now, &mut cycle);
         self.launch_starts(now, &mut cycle);
@@ -117,7 +121,7 @@ impl Core {
         let of_executor = agent.executor.iter().map(|it| Resources::from(it.info.unpack().resources).scalar(CPUS));
         // A task of unknown size is an orphan that is being killed. Until it has ended, it may hold all that is allowed.
         let of_tasks = self.tasks.on_agent(id).map(|task| task.cpus.unwrap_or(max));
-        let held: Scalar = of_tasks.chain(of_executor).sum();
+        let held: Scalar = of_tasks.chain(of_executor).chain([self.growth.cpus_on(id)]).sum();
         let mut free = Resources::clone(&offers.free);
         if let Some(allowed) = free.take_scalar(CPUS, max - held.min(max)) {
             offers.free = (free.filter(|resource| resource.name != CPUS) + allowed).into();

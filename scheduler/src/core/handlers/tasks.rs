@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use mesolet_contract::extra::{self, GrowthRequest};
 use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, start, sweep};
 use mesolet_pod::PodUid;
 use mesolet_proto::acl::Acl;
@@ -52,7 +53,9 @@ impl Core {
         let agent = &task.launch.agent;
         self.sync_placer(id.uid());
         self.offers.forget_remainder(agent);
+        self.growth.remove_request(id, &mut self.out);
         if !self.has_tasks_on(agent) {
+            self.growth.forget_agent(agent);
             self.out.notify(Notice::AgentChanged(agent.clone()));
         }
         // Mesos lifts an offer filter when more is free, but does not track `--unmanaged-ports`.
@@ -74,6 +77,8 @@ impl Core {
             self.handle_sweep_status(now, &status);
         } else if start::is_task(&status.task_id) {
             self.handle_start_status(now, &status);
+        } else if extra::is_task(&status.task_id) {
+            self.growth.handle_status(&status, &mut self.out);
         } else {
             self.handle_pod_status(now, id.as_ref(), &status);
         }
@@ -216,6 +221,9 @@ impl Core {
     pub(in crate::core) fn handle_message(&mut self, now: Instant, message: event::Message) {
         let event::Message { agent_id, executor_id, data } = message;
         match ExecutorResponse::decode(&data) {
+            Err(_) if let Ok(request) = GrowthRequest::decode(&data) => {
+                self.handle_growth_request(now, &agent_id, request)
+            }
             Err(_) => self.out.notify(Notice::Message(agent_id, executor_id, data)),
             Ok(ExecutorResponse::UpgradeStatus(answer)) => {
                 // The sender is not authenticated, so the answer counts only for the executor that is known there.

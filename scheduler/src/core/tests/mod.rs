@@ -2,6 +2,7 @@
 
 mod drains;
 mod gangs;
+mod growth;
 mod offers;
 mod pending;
 mod placement;
