@@ -160,7 +160,8 @@ impl Cluster<'_> {
         self.machine.call_mesos(self.master(), call)
     }
 
-    /// Waits until Mesos's live tasks and the pods that are bound and have not ended match one to one.
+    /// Waits until Mesos's live tasks and the pods that are bound and have not ended match one to one. An extra
+    /// task must name the task of such a pod.
     #[track_caller]
     pub fn assert_tasks_match_pods(&self) {
         wait_for("tasks and pods to match", || {
@@ -169,7 +170,10 @@ impl Cluster<'_> {
             };
             let tasks = self.mesos("GET_TASKS");
             let tasks = tasks["tasks"].as_array().into_iter().flatten().filter(live);
-            let mut tasks = Vec::from_iter(tasks.map(|task| task["task_id"]["value"].to_string()));
+            let (extras, tasks): (Vec<_>, Vec<_>) = tasks.partition(|task| task["name"] == "mesolet-extra");
+            let mut tasks = Vec::from_iter(tasks.iter().map(|task| task["task_id"]["value"].to_string()));
+            let parents = extras.iter().map(|task| task["labels"]["labels"][0]["value"].to_string());
+            tasks.extend(Vec::from_iter(parents.filter(|parent| !tasks.contains(parent))));
             let mut pods = self.list("pods -A");
             pods.retain(|pod| {
                 let ended = pod["status"]["phase"] == "Succeeded" || pod["status"]["phase"] == "Failed";

@@ -38,8 +38,8 @@ impl MesosSource {
         Update::Upsert(self.register(bundle))
     }
 
-    /// Refuses a removed pod, and a change to an immutable field. Resources are immutable, since Mesos cannot resize a
-    /// task.
+    /// Refuses a removed pod, and a change to an immutable field. Resources are among them: only an API server
+    /// resizes pods.
     pub fn update(&mut self, bundle: &PodBundle) -> Result<Update, RefusedUpdate> {
         match self.immutable_digests.get(bundle.uid()) {
             None => Err(RefusedUpdate::NotRunning),

@@ -109,7 +109,7 @@ static CONTAINER: ApiType = ApiType {
     ],
     exceptions: &[
         refused("volumeDevices", Set, NO_DEVICES),
-        warned("resizePolicy", Set, "a task cannot grow, so a change of resources replaces the pod"),
+        warned("resizePolicy", Set, "with no API server a change of resources replaces the pod").in_manifests(),
     ],
 };
 
