@@ -12,11 +12,10 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
-  # Update: binding the claims that wait for their first consumer.
-  - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch, update]}
+  # Patch: binding the claims that wait for their first consumer.
+  - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch, patch]}
   # For the Mesos StorageClass only.
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, patch, delete]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [patch]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, delete]}
   # The nodes' certificates. These two signers issue certificates only for nodes.
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, list, watch]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [patch]}

@@ -47,13 +47,13 @@ fn field_value(context: &PodContext<'_>, path: &str) -> Result<String> {
     let pod_ips = || context.pod_ips.iter().map(ToString::to_string);
     Ok(match path.strip_suffix("']").and_then(|path| path.split_once("['")) {
         Some(("metadata.labels", key)) => subscript(&metadata.labels, key).unwrap_or_default(),
-        Some(("metadata.annotations", key)) => subscript(&metadata.annotations, key).unwrap_or_default(),
+        Some(("metadata.annotations", key)) => subscript(&annotations(context), key).unwrap_or_default(),
         _ => match path {
             "metadata.name" => name.name,
             "metadata.namespace" => name.namespace,
             "metadata.uid" => context.uid.to_string(),
             "metadata.labels" => lines(&metadata.labels),
-            "metadata.annotations" => lines(&metadata.annotations),
+            "metadata.annotations" => lines(&annotations(context)),
             "spec.nodeName" | "spec.host" => context.node.name.clone(),
             "spec.serviceAccountName" => context.pod.pod_spec().service_account_name.clone().unwrap_or_default(),
             "status.hostIP" | "status.hostIPs" => context.node.ip.to_string(),
@@ -62,6 +62,17 @@ fn field_value(context: &PodContext<'_>, path: &str) -> Result<String> {
             _ => return Err(DownwardError::UnsupportedField(path.to_owned())),
         },
     })
+}
+
+/// With the two that the upstream kubelet adds to its own copy of a pod.
+fn annotations(context: &PodContext<'_>) -> Option<BTreeMap<String, String>> {
+    let mut all = context.pod.metadata.annotations.clone();
+    if let Some(seen) = context.seen {
+        // The API keeps the pod's start in whole seconds, and the file must not change when the kubelet restarts.
+        let added = [("seen", format!("{seen:.0}")), ("source", "api".to_owned())];
+        all.get_or_insert_default().extend(added.map(|(key, value)| (format!("kubernetes.io/config.{key}"), value)));
+    }
+    all
 }
 
 fn lines(map: &Option<BTreeMap<String, String>>) -> String {

@@ -64,6 +64,7 @@ impl Fixture {
             uid: self.bundle.uid(),
             pod: self.bundle.pod(),
             objects: self.bundle.referenced_objects().as_ref(),
+            seen: None,
             pod_ips: &[],
             events: &self.events,
         }

@@ -14,7 +14,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
-use mesolet_kubeapi::{explain, status_code};
+use mesolet_kubeapi::{FORBIDDEN_GRACE, explain, status_code};
 use mesolet_pod::printable;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
@@ -91,7 +91,11 @@ impl Election {
 
     /// Waits for the Lease, and returns the time at which the successful request was sent.
     async fn acquire(&self) -> Result<Instant, Error> {
-        let (mut observed, mut log) = (None, LastWarning::default());
+        let (mut observed, mut log, began) = (None, LastWarning::default(), Instant::now());
+        let is_final = |error: &kube::Error| match status_code(error) {
+            Some(403) => began.elapsed() > FORBIDDEN_GRACE,
+            code => matches!(code, Some(404 | 422)),
+        };
         loop {
             let sent_at = Instant::now();
             match self.try_acquire(&mut observed).await {
@@ -99,7 +103,7 @@ impl Election {
                 Ok(AcquireOutcome::Held) if sent_at.elapsed() < self.duration / 3 => return Ok(sent_at),
                 Ok(AcquireOutcome::Held | AcquireOutcome::Conflict) => {}
                 Ok(AcquireOutcome::HeldBy(other)) => log.warn(format!("standing by: {} leads", printable(&other))),
-                Err(error) if observed.is_none() && matches!(status_code(&error), Some(403 | 404 | 422)) => {
+                Err(error) if observed.is_none() && is_final(&error) => {
                     return Err(Error::Election(error.into()));
                 }
                 Err(error) => log.warn(format!("cannot stand for election, and will keep trying: {}", explain(&error))),

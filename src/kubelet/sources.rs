@@ -113,7 +113,7 @@ impl Options {
             opened.push((Source::Push, Opened::Push(source.context("--push-listen")?)));
         }
         if let Some(path) = &self.kubeconfig {
-            let connection = api_server.insert(Connection::new(kubeconfig::load(path).await?)?);
+            let connection = api_server.insert(Connection::reloading(path, kubeconfig::load(path).await?)?);
             let source = ApiServerSource::new(connection.client(Rate::UNLIMITED), &node.name);
             opened.push((Source::ApiServer, Opened::ApiServer(source)));
         }

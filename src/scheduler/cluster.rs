@@ -91,7 +91,7 @@ impl Options {
                 agents,
             },
             volumes: VolumeOptions::of(framework),
-            connection: Connection::new(config)
+            connection: Connection::reloading(&path, config)
                 .with_context(|| format!("cannot use the kubeconfig {}", path.display()))?,
             scheduler_name: self.scheduler_name,
             agent_selector: self.agent_selector.unwrap_or_default(),

@@ -164,6 +164,10 @@ pub(crate) enum SpecError {
     UnknownVolume { volume: String, container: String },
     #[error("missing value for {}", .0.join(", "))]
     UnsetSubPathVariables(Vec<String>),
+    #[error("error SubPath `{0}` must not be an absolute path")]
+    AbsoluteSubPath(String),
+    #[error("unable to provision SubPath `{0}`: must not contain '..'")]
+    AscendingSubPath(String),
     #[error("failed to prepare subPath for volumeMount {volume:?} of container {container:?}: {cause}")]
     SubPath { volume: String, container: String, cause: io::Error },
     #[error("{violation} (pod: \"{pod}\", container: {container})")]

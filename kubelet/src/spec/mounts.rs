@@ -94,7 +94,15 @@ fn expand_sub_path(mount: &VolumeMount, env: &Environment) -> Result<Option<Path
         missing.extend(value.is_none().then(|| name.to_owned()));
         value
     })?;
-    if missing.is_empty() { Ok(Some(path.into())) } else { Err(SpecError::UnsetSubPathVariables(missing)) }
+    if !missing.is_empty() {
+        Err(SpecError::UnsetSubPathVariables(missing))
+    } else if path.starts_with('/') {
+        Err(SpecError::AbsoluteSubPath(expression.clone()))
+    } else if path.split('/').any(|step| step == "..") {
+        Err(SpecError::AscendingSubPath(expression.clone()))
+    } else {
+        Ok(Some(path.into()))
+    }
 }
 
 /// Writes a file for the container to mount. It is written in place, because running containers have the same file

@@ -139,6 +139,7 @@ impl ActionContext {
             uid: self.bundle.uid(),
             pod: self.pod(),
             objects: self.objects.as_ref(),
+            seen: (self.source == mesolet_podsource::Source::ApiServer).then_some(self.started),
             pod_ips: &self.ips,
             events: &self.events,
         }

@@ -1,5 +1,6 @@
 //! Rate-limited clients, on credentials that can come late and be replaced.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use tokio::time::{Instant, timeout};
 use tower::BoxError;
 
 use crate::errors::{CallError, CallFailure};
+use crate::reload::Reloader;
 use crate::sockets;
 
 /// Covers the response's headers only, since the body of a watch does not end.
@@ -51,6 +53,7 @@ pub struct Connection {
     current: watch::Sender<Option<Upstream>>,
     relist: watch::Sender<()>,
     restored: watch::Sender<()>,
+    reloader: Option<Arc<tokio::sync::Mutex<Reloader>>>,
     observer: watch::Sender<Option<Observer>>,
 }
 
@@ -66,6 +69,12 @@ impl Connection {
         let connection = Self::default();
         connection.replace(config)?;
         Ok(connection)
+    }
+
+    /// As [`Self::new`], for a `config` that was loaded from `path`. It follows later changes of the credentials.
+    pub fn reloading(path: &Path, config: Config) -> Result<Self, kube::Error> {
+        let reloader = Some(Arc::new(Reloader::new(path, &config).into()));
+        Ok(Self { reloader, ..Self::new(config)? })
     }
 
     /// Every client uses this configuration from its next call on.
@@ -126,6 +135,11 @@ impl Connection {
             tokio::time::sleep_until(send_at).await;
         }
         let (call, throttled) = (format!("{method} {}", request.uri().path()), began.elapsed());
+        if let Some(mut reloader) = self.reloader.as_ref().and_then(|reloader| reloader.try_lock().ok())
+            && let Some(config) = Box::pin(reloader.poll(Instant::now())).await
+        {
+            self.replace(config)?;
+        }
         let mut current = self.current.subscribe();
         let answer = async {
             let upstream = current.wait_for(Option::is_some).await.ok().and_then(|upstream| upstream.clone());

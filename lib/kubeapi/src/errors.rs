@@ -5,8 +5,13 @@ use std::time::Duration;
 
 use kube::core::response::StatusCause;
 use mesolet_daemon::Backoff;
+use tokio::time::Instant;
 
 pub(crate) const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
+
+/// An API server that is starting answers 403 until it has read its RBAC rules, so only a 403 that lasts this long is
+/// final.
+pub const FORBIDDEN_GRACE: Duration = Duration::from_secs(60);
 
 /// A call that got no usable answer. Callers receive it inside [`kube::Error::Service`].
 #[derive(Debug, thiserror::Error)]
@@ -66,15 +71,23 @@ pub(crate) fn has_cause(error: &kube::Error, matches: impl Fn(&StatusCause) -> b
     status.details.iter().flat_map(|details| &details.causes).any(matches)
 }
 
-/// Repeats a call while the API server is unreachable, overloaded or failing. `what` names the object in the log.
+/// Repeats a call while the API server is unreachable, starting, overloaded or failing. `what` names the object in
+/// the log.
 pub async fn retry_transient<T, F>(what: &str, call: impl Fn() -> F) -> kube::Result<T>
 where
     F: Future<Output = kube::Result<T>>,
 {
-    let mut backoff = RETRY_BACKOFF;
+    let (mut backoff, mut forbidden_since) = (RETRY_BACKOFF, None);
+    let mut may_pass = |error: &kube::Error| {
+        if status_code(error) == Some(403) {
+            return forbidden_since.get_or_insert_with(Instant::now).elapsed() < FORBIDDEN_GRACE;
+        }
+        forbidden_since = None;
+        is_transient(error)
+    };
     loop {
         match call().await {
-            Err(error) if is_transient(&error) => tracing::warn!("waiting for {what}: {}", explain(&error)),
+            Err(error) if may_pass(&error) => tracing::warn!("waiting for {what}: {}", explain(&error)),
             result => return result,
         }
         tokio::time::sleep(backoff.next_jittered()).await;
@@ -100,4 +113,21 @@ pub(crate) fn with_sources(error: &(dyn Error + 'static)) -> String {
         }
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_403_is_final_only_if_it_lasts() {
+        for (lasts, passes) in [(FORBIDDEN_GRACE / 2, true), (FORBIDDEN_GRACE * 2, false)] {
+            let end = Instant::now() + lasts;
+            let forbidden = || kube::Error::Api(Status { code: 403, ..Status::default() }.into());
+            let call = || async { if Instant::now() < end { Err(forbidden()) } else { Ok(()) } };
+            assert_eq!(retry_transient("it", call).await.is_ok(), passes);
+        }
+    }
 }

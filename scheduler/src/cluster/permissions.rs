@@ -7,10 +7,10 @@ use futures::future::try_join_all;
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
 use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessReviewSpec};
 use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleRef, Subject};
-use kube::api::{ObjectMeta, PostParams};
+use kube::api::{GetParams, ObjectMeta, PostParams};
 use kube::{Api, Client};
 use mesolet_daemon::Backoff;
-use mesolet_kubeapi::{explain, is_credential_failure, status_code};
+use mesolet_kubeapi::{FORBIDDEN_GRACE, explain, is_credential_failure, status_code};
 
 use super::identity;
 use crate::Error;
@@ -37,8 +37,8 @@ const REQUIRED: &[(&str, &str, &[&str], Scope)] = &[
     ("", "nodes/status", &["patch"], Scope::ClusterWide),
     ("", "events", &["create", "patch"], Scope::ClusterWide),
     ("", "namespaces", &["list", "watch"], Scope::ClusterWide),
-    ("", "persistentvolumes", &["list", "watch", "update"], Scope::ClusterWide),
-    ("", "persistentvolumeclaims", &["list", "watch", "update"], Scope::ClusterWide),
+    ("", "persistentvolumes", &["list", "watch", "patch"], Scope::ClusterWide),
+    ("", "persistentvolumeclaims", &["list", "watch", "patch"], Scope::ClusterWide),
     ("certificates.k8s.io", "certificatesigningrequests", &["create", "list", "watch"], Scope::ClusterWide),
     ("certificates.k8s.io", "certificatesigningrequests/approval", &["patch"], Scope::ClusterWide),
     ("storage.k8s.io", "storageclasses", &["list", "watch"], Scope::ClusterWide),
@@ -59,7 +59,7 @@ pub(super) async fn check(
     needs_kube_proxy_permissions: bool,
 ) -> Result<(), Error> {
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
-    let mut log = LastWarning::default();
+    let (mut log, mut was_ready, mut denied_since) = (LastWarning::default(), false, None);
     loop {
         let checked = async {
             if needs_kube_proxy_permissions {
@@ -67,16 +67,36 @@ pub(super) async fn check(
             }
             missing_permissions(client, namespace, config_map, needs_kube_proxy_permissions).await
         };
-        match checked.await {
+        let denial = match checked.await {
             Ok(missing) if missing.is_empty() => return Ok(()),
-            Ok(missing) => return Err(Error::MissingPermissions(missing)),
-            Err(error) if matches!(status_code(&error), Some(400..=403)) || is_credential_failure(&error) => {
+            Ok(missing) => Some(Error::MissingPermissions(missing)),
+            Err(error) if status_code(&error) == Some(403) => Some(Error::Api(error.into())),
+            Err(error) if matches!(status_code(&error), Some(400..403)) || is_credential_failure(&error) => {
                 return Err(Error::Api(error.into()));
             }
-            Err(error) => log.warn(format!("waiting for the API server: {}", explain(&error))),
+            Err(error) => {
+                log.warn(format!("waiting for the API server: {}", explain(&error)));
+                (was_ready, denied_since) = (false, None);
+                None
+            }
+        };
+        // A starting API server denies everything until it has read its RBAC rules.
+        if let Some(denial) = denial {
+            if was_ready || denied_since.get_or_insert_with(Instant::now).elapsed() > FORBIDDEN_GRACE {
+                return Err(denial);
+            }
+            was_ready = is_ready(client).await;
+            if !was_ready {
+                log.warn(format!("waiting for the API server, which is not ready: {denial}"));
+            }
         }
         tokio::time::sleep(backoff.next_jittered()).await;
     }
+}
+
+async fn is_ready(client: &Client) -> bool {
+    let Ok(request) = kube::core::Request::new("").get("readyz", &GetParams::default()) else { return false };
+    client.request_text(request).await.is_ok()
 }
 
 /// With an administrator's kubeconfig nobody applies `deploy/rbac.yaml`, so the scheduler creates the nodes' binding
@@ -189,4 +209,39 @@ async fn denied_action(client: &Client, action: ResourceAttributes) -> kube::Res
     let review = SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
     let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await?;
     Ok((!answer.status.is_some_and(|status| status.allowed)).then_some(description))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use axum::Json;
+    use axum::http::{StatusCode, Uri};
+    use mesolet_kubeapi::{Connection, Rate};
+    use serde_json::json;
+
+    use super::*;
+
+    /// The API server answers 403 until it has been asked twice whether it is ready.
+    async fn check_while_starting(allowed: bool) -> Result<(), Error> {
+        let asked = Arc::new(AtomicUsize::new(0));
+        let answer = move |uri: Uri| async move {
+            match asked.fetch_add(usize::from(uri.path() == "/readyz"), Ordering::Relaxed) {
+                ..2 => (StatusCode::FORBIDDEN, Json(json!({"kind": "Status", "status": "Failure", "code": 403}))),
+                _ => (StatusCode::OK, Json(json!({"spec": {}, "status": {"allowed": allowed}}))),
+            }
+        };
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+        mesolet_daemon::tls::install_provider();
+        check(&Connection::new(config).unwrap().client(Rate::UNLIMITED), "n", "f", false).await
+    }
+
+    #[tokio::test]
+    async fn only_a_ready_api_servers_denial_is_final() {
+        check_while_starting(true).await.unwrap();
+        assert!(matches!(check_while_starting(false).await, Err(Error::MissingPermissions(_))));
+    }
 }

@@ -8,7 +8,8 @@ use crate::doctor::observed::{Flags, ObservedAgent, ObservedKubernetes, Observed
 use crate::doctor::{ClusterCheck, Findings};
 
 const KUBERNETES: (u32, u32) = (1, 34);
-/// An API server may be this many releases newer than a kubelet, and no older.
+const OLDEST_API_SERVER: (u32, u32) = (1, 33);
+/// An API server may be this many releases newer than a kubelet.
 const VERSION_SKEW: u32 = 3;
 const ALLOCATE_CIDRS_FIX: &str = "give kube-controller-manager --allocate-node-cidrs and a --cluster-cidr with room for every \
                         agent (kubeadm: podSubnet), unless the agents' own CNI network hands out addresses";
@@ -16,10 +17,11 @@ const ALLOCATE_CIDRS_FIX: &str = "give kube-controller-manager --allocate-node-c
 pub(super) fn check(report: &mut Findings, options: &ClusterCheck, api: &ObservedKubernetes, agents: &[ObservedAgent]) {
     let (major, minor) = KUBERNETES;
     let found = format!("Kubernetes {} at {}", api.version, api.url);
-    if release(&api.version).is_some_and(|it| (KUBERNETES..=(major, minor + VERSION_SKEW)).contains(&it)) {
+    if release(&api.version).is_some_and(|it| (OLDEST_API_SERVER..=(major, minor + VERSION_SKEW)).contains(&it)) {
         report.ok("api-server", found);
     } else {
-        let fix = format!("run a control plane from {major}.{minor} to {major}.{}", minor + VERSION_SKEW);
+        let fix =
+            format!("run a control plane from {major}.{} to {major}.{}", OLDEST_API_SERVER.1, minor + VERSION_SKEW);
         report.warn("api-server", format!("{found}, and mesolet's kubelet is that of {major}.{minor}"), fix);
     }
     let advertised = options.node.api_server.as_ref().unwrap_or(&api.url);

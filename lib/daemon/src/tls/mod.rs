@@ -1,5 +1,6 @@
 //! Configurations for rustls, all on the `ring` provider.
 
+mod identity;
 mod names;
 pub mod openssl_peer;
 
@@ -15,6 +16,7 @@ use rustls::{
     ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme, WantsVerifier,
 };
 
+use self::identity::ClientIdentity;
 pub use self::openssl_peer::LocalServer;
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is the one provider of the workspace")]
@@ -57,11 +59,7 @@ impl Files {
         };
         match (&self.cert, &self.key) {
             (None, None) => Ok(builder.with_no_client_auth()),
-            (Some(cert), Some(path)) => {
-                let chain = certificates("client certificate", cert)?;
-                let key = private_key(path)?;
-                builder.with_client_auth_cert(chain, key).map_err(|error| file_error("private key", path, error))
-            }
+            (Some(cert), Some(key)) => Ok(builder.with_client_cert_resolver(ClientIdentity::open(cert, key)?)),
             _ => Err(Error::IncompleteIdentity),
         }
     }

@@ -8,13 +8,13 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, PeerMisbehaved, RootCertStore, SignatureScheme};
 use x509_parser::x509::X509Version;
 
+use super::identity::ClientIdentity;
 use super::names::{self, Names};
 use super::{Error, Files, NO_SYSTEM_ROOTS, PROVIDER, SYSTEM_ROOTS, Verified};
-use super::{builder, certificates, file_error, private_key, roots};
+use super::{builder, certificates, roots};
 
 /// A server on this machine that shares its TLS files with the client.
 ///
@@ -36,24 +36,12 @@ pub fn client_config(files: &Files, local: Option<&LocalServer>) -> Result<Clien
     let verifier = Verifier { roots: trusted, shared, is_local: local.is_some() };
     let builder = builder().dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     match (&files.cert, &files.key) {
-        (Some(cert), Some(key)) => Ok(builder.with_client_cert_resolver(Arc::new(identity(cert, key)?))),
+        (Some(cert), Some(key)) => Ok(builder.with_client_cert_resolver(ClientIdentity::open(cert, key)?)),
         (None, None) => Ok(builder.with_no_client_auth()),
         // The certificate alone is enough to recognize the server.
         _ if local.is_some() => Ok(builder.with_no_client_auth()),
         _ => Err(Error::IncompleteIdentity),
     }
-}
-
-/// rustls's own check that the two belong together cannot parse a certificate of version 1.
-fn identity(cert: &Path, key_path: &Path) -> Result<SingleCertAndKey, Error> {
-    let chain = certificates("client certificate", cert)?;
-    let key = PROVIDER.key_provider.load_private_key(private_key(key_path)?);
-    let key = key.map_err(|error| file_error("private key", key_path, error))?;
-    let leaf = names::parse(&chain[0]).map_err(|error| file_error("client certificate", cert, error))?;
-    if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
-        return Err(file_error("private key", key_path, format!("it is not the key of {}", cert.display())));
-    }
-    Ok(CertifiedKey::new(chain, key).into())
 }
 
 #[derive(Debug)]

@@ -64,6 +64,8 @@ pub(super) enum Denial {
          --cluster-signing-cert-file and --cluster-signing-key-file"
     )]
     NotSigned { signer: &'static str, request: String },
+    #[error("request {request} was deleted, so another is made")]
+    RequestDeleted { request: String },
 }
 
 #[derive(Debug, thiserror::Error)]

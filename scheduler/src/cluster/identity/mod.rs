@@ -20,7 +20,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::try_join_all;
 use kube::Client;
 use mesolet_contract::DEFAULT_KUBELET_PORT;
 use mesolet_contract::identity::{CertificateRequests, CertificateResponse, IssuedCertificates, NodeNames};
@@ -31,6 +30,7 @@ use tracing::{debug, info, warn};
 use self::denial::Denial;
 pub use self::root_proof::AgentAccess;
 pub(super) use self::signing::SIGNERS;
+use self::signing::Signing;
 use crate::core::{Core, ExecutorIdentity};
 
 /// Further requests are dropped, and their executors repeat them.
@@ -57,7 +57,7 @@ impl CertificateOptions {
 }
 
 pub(super) struct CertificateIssuer {
-    client: Client,
+    signing: Signing,
     options: Arc<CertificateOptions>,
     /// The executors whose request is being checked, at most one for each agent.
     in_progress: BTreeMap<AgentId, ExecutorId>,
@@ -66,7 +66,12 @@ pub(super) struct CertificateIssuer {
 
 impl CertificateIssuer {
     pub(super) fn new(client: Client, options: CertificateOptions) -> Self {
-        Self { client, options: Arc::new(options), in_progress: BTreeMap::new(), tasks: JoinSet::new() }
+        Self {
+            signing: Signing::new(client),
+            options: Arc::new(options),
+            in_progress: BTreeMap::new(),
+            tasks: JoinSet::new(),
+        }
     }
 
     /// `data` is a framework message that claims to come from this executor.
@@ -80,9 +85,9 @@ impl CertificateIssuer {
         };
         let identity = check_sender(core.executor_identity(agent), executor);
         self.in_progress.insert(agent.clone(), executor.clone());
-        let (agent, client, options) = (agent.clone(), self.client.clone(), self.options.clone());
+        let (agent, signing, options) = (agent.clone(), self.signing.clone(), self.options.clone());
         self.tasks.spawn(async move {
-            let granted = async { grant(&client, &options, &identity?, &requests, challenge.as_deref()).await };
+            let granted = async { grant(&signing, &options, &identity?, &requests, challenge.as_deref()).await };
             let response = granted.await.map_or_else(|denial| refuse(&agent, denial), CertificateResponse::Granted);
             (agent, response)
         });
@@ -120,7 +125,7 @@ fn check_sender(identity: Option<ExecutorIdentity>, sender: &ExecutorId) -> Resu
 }
 
 async fn grant(
-    client: &Client,
+    signing: &Signing,
     options: &CertificateOptions,
     identity: &ExecutorIdentity,
     requests: &CertificateRequests,
@@ -131,12 +136,7 @@ async fn grant(
     let checked = request::check(requests, &names)?;
     key_proof::check_any(address, &[DEFAULT_KUBELET_PORT, identity.kubelet_port], &checked.key).await?;
     options.agents.check_root(identity, &checked.key, challenge).await?;
-    let mut pending = Vec::new();
-    for (purpose, request) in &checked.requests {
-        let issue = signing::issue(client, *purpose, request, &names.node, options.lifetime);
-        pending.push(async move { Ok::<_, Denial>((*purpose, issue.await?)) });
-    }
-    let certificates = try_join_all(pending).await?.into_iter().collect();
+    let certificates = signing.issue(&checked, &names, options.lifetime).await?;
     info!("node {} has new certificates", names.node);
     let CertificateOptions { server_authorities, client_authorities, .. } = options.clone();
     Ok(IssuedCertificates { server_authorities, client_authorities, certificates })

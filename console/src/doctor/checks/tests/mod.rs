@@ -344,7 +344,7 @@ fn each_fault_of_kubernetes_is_one_finding() {
     assert_cases(ClusterFixture::healthy, ClusterFixture::report, &[
         (|it| (it.observed.kubernetes, it.options.mesos.node_ports) = (Some(Err(error("expired"))), "1-2".parse().ok()),
             "api-server", Failure, "expired"),
-        (|it| it.api().version = "v1.33.9".into(), "api-server", Warning, "1.34 to 1.37"),
+        (|it| it.api().version = "v1.32.9".into(), "api-server", Warning, "1.33 to 1.37"),
         (|it| it.api().url = "https://127.0.0.1:6443".into(), "api-server", Failure, "--advertise-api-server"),
         (|it| it.options.node.api_server = Some("http://api".into()), "api-server", Failure, "https://"),
         (|it| it.api().missing_permissions = Ok(vec!["list pods".into()]), "permissions", Failure, "mesolet-scheduler may not list pods"),
