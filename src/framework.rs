@@ -28,10 +28,9 @@ pub(crate) struct Options {
     /// Send the Secrets beside a manifest through Mesos, where the wire may be unencrypted
     #[arg(long)]
     allow_plaintext_secrets: bool,
-    /// Host ports that pods may use on agents that do not declare them, like 80,8000-8999 or all [default: none; all
-    /// with the local Mesos]
-    #[arg(long, value_name = "PORTS")]
-    unmanaged_ports: Option<PortSet>,
+    /// Host ports that pods may use on agents that do not declare them: all, none, or a list like 80,8000-8999
+    #[arg(long, value_name = "PORTS", default_value = "all")]
+    unmanaged_ports: PortSet,
     /// Also take offers from agents with GPUs, which Mesos keeps for the frameworks that ask
     #[arg(long)]
     use_gpu_agents: bool,
@@ -187,7 +186,7 @@ impl Options {
             default_requests: self.defaults.into(),
             executor_cpus: self.executor_cpus,
             executor_mem: self.executor_memory.round_up(),
-            unmanaged_ports: self.unmanaged_ports.unwrap_or_default(),
+            unmanaged_ports: self.unmanaged_ports,
             scoring: Scoring { strategy: self.strategy, weights: self.score_weights },
             max_pods: node_config.kubelet.max_pods,
             secrets: if self.allow_plaintext_secrets { SecretPolicy::Send } else { SecretPolicy::Refuse },
@@ -204,7 +203,6 @@ impl Options {
     /// The defaults for a Mesos in this process: its wire is loopback, and it sees this machine's files.
     pub(crate) fn for_local_mesos(&mut self) -> anyhow::Result<()> {
         self.allow_plaintext_secrets = true;
-        self.unmanaged_ports.get_or_insert_with(PortSet::all);
         if self.executor_path.is_none() && self.fetch_listen.is_none() {
             let path = std::env::current_exe().context("cannot find this program's own file")?;
             self.executor_path = Some(path.to_string_lossy().into_owned());

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use mesolet_pod::admission::PODS;
 use mesolet_pod::selector::{NODE_NAME, NodeAffinity, NodeTerm, Selector};
 
 use crate::cache::{ClusterCache, DomainCounts, NodeInfo};
@@ -24,6 +25,7 @@ const FILTERS: &[Filter] = &[
     node_unschedulable,
     taint_toleration,
     pod_limit,
+    scalar_resources,
     reserved_for_daemon_sets,
     |input, info| input.volumes.check(&info.node),
     topology_labels,
@@ -77,8 +79,17 @@ fn taint_toleration(input: &FilterInput, info: &NodeInfo) -> Option<Unschedulabl
 }
 
 fn pod_limit(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
-    let max_pods = info.node.max_pods.unwrap_or(input.settings.max_pods);
+    let max_pods = info.node.allocatable.get(PODS).unwrap_or(input.settings.max_pods);
     (info.pods.len() as u64 >= max_pods).then_some(UnschedulableReason::TooManyPods(max_pods))
+}
+
+/// An extended resource that the Node does not list is left to the caller, since Mesos may offer it.
+fn scalar_resources(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
+    input.pod.scalar_requests.iter().find_map(|(resource, &need)| {
+        let used = info.pods.values().filter_map(|other| other.scalar_requests.get(resource));
+        let free = used.fold(info.node.allocatable.get(resource)?, |free, used| free.saturating_sub(*used));
+        (need > free).then(|| UnschedulableReason::NotAllocatable { resource: resource.clone(), need, free })
+    })
 }
 
 fn reserved_for_daemon_sets(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {

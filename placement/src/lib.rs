@@ -16,6 +16,7 @@
 //! | `score` | The scores, and how much each counts. |
 //! | `preemption` | Victims and disruption budgets. |
 //! | `reasons`, `resources` | Why a node was rejected, as data and as text, and the [`ResourceAmount`]s quoted. |
+//! | `summary` | The reasons in kube-scheduler's words. |
 //! | `node`, `pod` | Nodes and pods, as filters and scores read them. |
 //! | `volumes` | Claims and volumes, and the binding of claims that wait for their first consumer. |
 //! | `cache`, `index` | Which pod is on which node, with the counts that affinity and topology spread need. |
@@ -26,6 +27,7 @@
 //!    checks `bypasses_scheduler`.
 //! 2. Add a variant to [`UnschedulableReason`] in `reasons.rs`, with text in `cause` and `clause`. The compiler does
 //!    not ask about `sentence`, `outlook` or `depends_on_other_pods`, so check that their defaults suit it.
+//!    If kube-scheduler has words for it, add them in `summary.rs`.
 //! 3. In `console/src/diagnosis/pending.rs`, give it advice and a code for `mesolet why` in `cause_and_fixes`, and a
 //!    rank in `closeness_to_fitting`, which also has a default. List the filter in `docs/reference/scheduling.md`, and
 //!    a new code under "Causes" in `states.md` there.
@@ -44,6 +46,7 @@ mod preemption;
 mod reasons;
 mod resources;
 mod score;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod volumes;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use k8s_openapi::api::core::v1;
-use mesolet_pod::Quantity;
+use mesolet_pod::admission::Allocatable;
 use mesolet_pod::selector::{Labels, NodeAffinity, NodeTerm};
 
 /// An agent's attribute `NAME` is the node label with this prefix and that name.
@@ -21,7 +21,7 @@ pub struct Node {
     pub(crate) from_node_object: bool,
     pub(crate) taints: Vec<Taint>,
     pub(crate) cordoned: bool,
-    pub(crate) max_pods: Option<u64>,
+    pub allocatable: Allocatable,
     /// The images on the node, with their sizes in bytes.
     pub(crate) images: BTreeMap<String, u64>,
 }
@@ -49,12 +49,20 @@ impl TaintEffect {
             _ => None,
         }
     }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::PreferNoSchedule => "PreferNoSchedule",
+            Self::NoSchedule => "NoSchedule",
+            Self::NoExecute => "NoExecute",
+        }
+    }
 }
 
 impl fmt::Display for Taint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let equals = if self.value.is_empty() { "" } else { "=" };
-        write!(f, "{}{equals}{}:{:?}", self.key, self.value, self.effect)
+        write!(f, "{}{equals}{}:{}", self.key, self.value, self.effect.name())
     }
 }
 
@@ -74,14 +82,13 @@ impl Node {
             let size = image.size_bytes.and_then(|size| size.try_into().ok()).unwrap_or(0);
             image.names.iter().flatten().map(move |name| (full_image_name(name), size))
         });
-        let max_pods = status.and_then(|status| Quantity::try_from(status.allocatable.as_ref()?.get("pods")?).ok());
         Self {
             name: node.metadata.name.clone().unwrap_or_default(),
             from_node_object: true,
             labels: node.metadata.labels.as_ref().map(NodeLabels::new).unwrap_or_default(),
             taints: taints.collect(),
             cordoned: spec.is_some_and(|spec| spec.unschedulable == Some(true)),
-            max_pods: max_pods.map(Quantity::whole),
+            allocatable: Allocatable::of(node),
             images: images.collect(),
         }
     }

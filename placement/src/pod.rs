@@ -1,11 +1,13 @@
 //! A pod as filters and scores read it, parsed once from its spec: what it asks of a node, and the queries over other pods
 //! that are behind pod affinity and topology spread.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{self, Pod, PodAffinityTerm, PodSpec, TopologySpreadConstraint};
+use k8s_openapi::api::core::v1::{Pod, PodAffinityTerm, PodSpec, TopologySpreadConstraint};
+use mesolet_pod::admission::scalar_requests;
 use mesolet_pod::selector::{Labels, NodeAffinity, NodeTerm, Selector};
+use mesolet_pod::toleration::Toleration;
 use mesolet_pod::{NamespacedName, PodExt};
 
 use crate::node::{HOSTNAME, Node, Taint, TaintEffect, ZONE, full_image_name};
@@ -32,6 +34,8 @@ pub struct PodInfo {
     pub(crate) spreads: Vec<SpreadConstraint>,
     pub(crate) images: Vec<String>,
     pub(crate) claims: Vec<ClaimRef>,
+    /// Extended resources and huge pages.
+    pub(crate) scalar_requests: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -91,6 +95,7 @@ impl PodInfo {
         let images = pod.all_containers().filter_map(|container| container.image.as_deref());
         let mut info = Self {
             claims: claims.collect(),
+            scalar_requests: scalar_requests(pod).into_iter().map(|(name, amount)| (name.to_owned(), amount)).collect(),
             namespace,
             labels: pod.metadata.labels.clone().unwrap_or_default(),
             terminating: pod.metadata.deletion_timestamp.is_some(),
@@ -114,6 +119,15 @@ impl PodInfo {
     pub fn targets_one_node(&self) -> bool {
         let names_one = |term: &NodeTerm| term.fields.required_values().any(|(_, names)| names.len() == 1);
         self.node_name.is_some() || matches!(&self.selection.affinity.0[..], [term] if names_one(term))
+    }
+
+    /// Whether the node satisfies the `nodeSelector` and required node affinity.
+    pub fn selects(&self, node: &Node) -> bool {
+        self.selection.matches(node)
+    }
+
+    pub fn tolerates_no_execute_taints(&self, node: &Node) -> bool {
+        self.tolerations.untolerated(node).all(|taint| taint.effect != TaintEffect::NoExecute)
     }
 
     pub fn claim_names(&self) -> impl Iterator<Item = &NamespacedName> {
@@ -232,30 +246,13 @@ impl NodeSelection {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Tolerations(Vec<Toleration>);
 
-/// An absent field matches anything.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Toleration {
-    key: Option<String>,
-    value: Option<String>,
-    effect: Option<TaintEffect>,
-}
-
 impl Tolerations {
     fn of(spec: &PodSpec) -> Self {
-        let parse = |it: &v1::Toleration| Toleration {
-            key: it.key.clone().filter(|key| !key.is_empty()),
-            value: (it.operator.as_deref() != Some("Exists")).then(|| it.value.clone().unwrap_or_default()),
-            effect: it.effect.as_deref().and_then(TaintEffect::parse),
-        };
-        Self(spec.tolerations.iter().flatten().map(parse).collect())
+        Self(spec.tolerations.iter().flatten().map(Toleration::new).collect())
     }
 
     pub(crate) fn tolerate(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
-        self.0.iter().any(|it| {
-            it.key.as_ref().is_none_or(|own| own == key)
-                && it.value.as_ref().is_none_or(|own| own == value)
-                && it.effect.is_none_or(|own| own == effect)
-        })
+        self.0.iter().any(|it| it.tolerates(key, value, effect.name()))
     }
 
     pub(crate) fn untolerated<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Taint> {

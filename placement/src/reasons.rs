@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use mesolet_pod::Bytes;
+use mesolet_pod::admission::is_huge_pages;
 use serde::Serialize;
 
 use crate::resources::{DISK, MEM, ResourceAmount};
@@ -22,6 +24,12 @@ pub enum UnschedulableReason {
     ReservedForDaemonSets,
     /// The node is at its limit of this many pods.
     TooManyPods(u64),
+    /// The Node's pods leave too little of its allocatable huge pages, in bytes, or of an extended resource.
+    NotAllocatable {
+        resource: String,
+        need: u64,
+        free: u64,
+    },
     /// The node lacks this topology key of a spread constraint or an affinity term.
     NoTopologyLabel(String),
     /// The pod would exceed the `maxSkew` of its spread over this topology key.
@@ -57,10 +65,15 @@ pub enum UnschedulableReason {
         /// The agent has more, under roles that the pod may not use.
         limited_by_role: bool,
     },
-    /// The agent's `ports` resource does not include this host port. `declared` lists the ranges that it does include.
+    /// Neither `--unmanaged-ports` nor the agent's usable `ports` include this host port. `declared` lists the latter.
     PortUndeclared {
         port: u16,
         declared: String,
+    },
+    /// The host port belongs to one of the cluster's own programs.
+    PortReserved {
+        port: u16,
+        owner: &'static str,
     },
     PortTaken(u16),
     /// The agent's last offer had too little.
@@ -185,10 +198,14 @@ fn unit(resource: &str) -> &str {
     }
 }
 
+fn node_amount(resource: &str, amount: u64) -> String {
+    if is_huge_pages(resource) { Bytes(amount).to_string() } else { amount.to_string() }
+}
+
 impl UnschedulableReason {
     /// Whether adding or removing a pod can make the agent feasible, even if that frees no resource on it.
     pub fn depends_on_other_pods(&self) -> bool {
-        matches!(self, Self::TooManyPods(_) | Self::MaxSkew(_))
+        matches!(self, Self::TooManyPods(_) | Self::NotAllocatable { .. } | Self::MaxSkew(_))
             || matches!(self, Self::PodAffinity | Self::PodAntiAffinity | Self::ExistingPodAntiAffinity)
     }
 
@@ -216,8 +233,11 @@ impl UnschedulableReason {
             Self::Other(clause) => (*clause).to_owned(),
             Self::TooSmall { resource, .. } => format!("too few {resource}"),
             Self::PortUndeclared { port, .. } => format!("port {port} undeclared"),
+            Self::PortReserved { port, .. } => format!("port {port} reserved"),
             Self::PortTaken(port) => format!("port {port} taken"),
-            Self::Insufficient { resource, .. } => format!("short of {resource}"),
+            Self::Insufficient { resource, .. } | Self::NotAllocatable { resource, .. } => {
+                format!("short of {resource}")
+            }
             Self::NotOffered => "not offered".to_owned(),
             Self::AgentUnlisted => "not listed".to_owned(),
             Self::ExecutorUnlisted => "executor not listed".to_owned(),
@@ -229,6 +249,7 @@ impl UnschedulableReason {
         match self {
             Self::TooSmall { has, .. } => Some(*has),
             Self::Insufficient { offered, .. } => Some(*offered),
+            Self::NotAllocatable { free, .. } => Some(ResourceAmount::from_whole(*free)),
             _ => None,
         }
     }
@@ -236,14 +257,14 @@ impl UnschedulableReason {
     fn outlook(&self) -> Outlook {
         match self {
             Self::NodeName(_) | Self::NodeSelector(_) | Self::NodeAffinity | Self::NoTopologyLabel(_) => Outlook::Never,
-            Self::TooSmall { .. } | Self::PortUndeclared { .. } => Outlook::Never,
+            Self::TooSmall { .. } | Self::PortUndeclared { .. } | Self::PortReserved { .. } => Outlook::Never,
             Self::PortTaken(_) => Outlook::PortTaken,
             _ => Outlook::Waiting,
         }
     }
 
     /// The whole message, when every agent has this reason.
-    fn sentence(&self) -> String {
+    pub fn sentence(&self) -> String {
         match self {
             Self::NodeName(name) => format!("needs the node {name:?} (nodeName); no agent has that name"),
             Self::NodeSelector(label) => format!("needs the label {label} (nodeSelector); no agent has it"),
@@ -256,6 +277,11 @@ impl UnschedulableReason {
             Self::PortUndeclared { port, declared } => {
                 let declared = if declared.is_empty() { "none" } else { declared };
                 format!("needs host port {port}; agents offer {declared}, and --unmanaged-ports does not allow it")
+            }
+            Self::PortReserved { port, owner } => format!("needs host port {port}, which is reserved for {owner}"),
+            Self::NotAllocatable { resource, need, free } => {
+                let [need, free] = [need, free].map(|amount| node_amount(resource, *amount));
+                format!("needs {need} of {resource}; the most that a Node has left is {free}")
             }
             Self::Claim { name, problem } => format!("its claim {name} {problem}"),
             Self::PortTaken(port) => format!("needs host port {port}, which is taken on every agent"),
@@ -297,6 +323,11 @@ impl UnschedulableReason {
             }
             Self::PortUndeclared { port, declared } if declared.is_empty() => format!("not offering port {port}"),
             Self::PortUndeclared { port, declared } => format!("not offering port {port} (they offer {declared})"),
+            Self::PortReserved { port, owner } => format!("keeping port {port} for {owner}"),
+            Self::NotAllocatable { resource, need, free } => {
+                let [need, free] = [need, free].map(|amount| node_amount(resource, *amount));
+                format!("short of {resource} (needs {need}; the most left is {free})")
+            }
             Self::PortTaken(port) => format!("with port {port} taken"),
             Self::Insufficient { resource, need, offered } => {
                 format!("short of {resource} (needs {need}; the most on offer is {offered})")

@@ -46,7 +46,11 @@ fn always_fits(_: &&str, (): &()) -> Option<Fit> {
 #[test]
 fn each_filter_gives_its_reason() {
     let tainted = json!({"taints": [{"key": "k", "effect": "NoSchedule"}]});
+    let rated = json!({"taints": [{"key": "k", "value": "5", "effect": "NoSchedule"}]});
+    let comparing = |operator| json!({"tolerations": [{"key": "k", "operator": operator, "value": "4"}]});
     for (node_spec, pod_spec, expected) in [
+        (rated.clone(), comparing("Gt"), None),
+        (rated, comparing("Lt"), Some(UnschedulableReason::Taint("k=5:NoSchedule".into()))),
         (json!({}), json!({}), None),
         (json!({}), json!({"nodeName": "b"}), Some(UnschedulableReason::NodeName("b".into()))),
         (json!({}), json!({"nodeSelector": {"k": "v"}}), Some(UnschedulableReason::NodeSelector("k=v".into()))),

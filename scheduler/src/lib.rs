@@ -34,6 +34,7 @@ mod log;
 mod manifests;
 pub mod one_shot;
 mod policy;
+mod reserved_ports;
 mod service;
 mod storage;
 pub mod teardown;

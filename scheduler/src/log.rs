@@ -61,6 +61,8 @@ pub(crate) fn log_notice(notice: &Notice) {
         Notice::SweepEnded(node, Some(why)) => warn!(%node, "cannot clean up after its executor: {}", printable(why)),
         Notice::Adopted(launch) => info!(task = %launch.task, "taken over from an earlier scheduler"),
         Notice::Preempted { victim, by, agent } => info!(%victim, %by, %agent, "preempting a pod"),
+        Notice::PreemptedForCritical { victim, by } => info!(%victim, %by, "preempting a pod for a critical one"),
+        Notice::Rejected(uid, rejection) => info!(%uid, "rejecting a pod: {}", printable(&rejection.message)),
         _ => {}
     }
 }

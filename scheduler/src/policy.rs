@@ -8,6 +8,8 @@ use mesolet_contract::{DefaultRequests, EncodedKubeletConfig, ExecutorSpec, Node
 use mesolet_placement::Scoring;
 use mesolet_pod::{Mebibytes, Millicpus};
 
+use crate::reserved_ports::ReservedPorts;
+
 #[derive(Clone, Debug)]
 pub struct Policy {
     /// The Mesos role to subscribe under.
@@ -17,6 +19,7 @@ pub struct Policy {
     pub executor_mem: Mebibytes,
     /// Host ports that a pod may use even if they are outside the agent's `ports` resource.
     pub unmanaged_ports: PortSet,
+    pub reserved_ports: ReservedPorts,
     pub scoring: Scoring,
     /// The most pods on a node that has not yet reported its own limit.
     pub max_pods: u64,
@@ -62,7 +65,8 @@ impl Default for Policy {
             default_requests: DefaultRequests::default(),
             executor_cpus: mesolet_contract::DEFAULT_EXECUTOR_CPUS,
             executor_mem: mesolet_contract::DEFAULT_EXECUTOR_MEM,
-            unmanaged_ports: PortSet::default(),
+            unmanaged_ports: PortSet::all(),
+            reserved_ports: ReservedPorts::default(),
             scoring: Scoring::default(),
             max_pods: NodeConfig::default().kubelet.max_pods,
             secrets: SecretPolicy::Refuse,

@@ -66,7 +66,7 @@ fn closeness_to_fitting(reason: &Reason) -> u8 {
         Reason::NodeName(_) | Reason::NodeSelector(_) | Reason::NodeAffinity => 0,
         Reason::NoTopologyLabel(_) | Reason::VolumeNodeConflict(_) => 0,
         Reason::Cordoned | Reason::Taint(_) | Reason::NoNodeObject | Reason::NodeNotReady(_) => 1,
-        Reason::TooSmall { .. } | Reason::PortUndeclared { .. } => 2,
+        Reason::TooSmall { .. } | Reason::PortUndeclared { .. } | Reason::PortReserved { .. } => 2,
         _ => 3,
     }
 }
@@ -159,10 +159,20 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static st
                 if declared.is_empty() { String::new() } else { format!(", or choose a hostPort in {declared}") };
             let service = format!("Reach the pod through a Service and drop hostPort {port}{within}.");
             let unmanaged =
-                format!("Or start the scheduler with --unmanaged-ports {port}, if nothing else on the agents uses it.");
+                format!("Or give the scheduler --unmanaged-ports {port} too, if nothing else on the agents uses it.");
             let declare = format!("Or add {port} to the ports in the agents' --resources.");
             ("port-not-offered", vec![service, unmanaged, declare])
         }
+        Reason::PortReserved { port, .. } => {
+            one("port-reserved", &format!("Choose another hostPort than {port}, or reach the pod through a Service."))
+        }
+        Reason::NotAllocatable { resource, .. } => (
+            "cluster-full",
+            vec![
+                format!("Wait for pods that use {resource} to end, or give a Node more: see `kubectl describe nodes`."),
+                format!("Or lower {}, or give the pod a higher priority.", request_field(resource)),
+            ],
+        ),
         Reason::PortTaken(port) => {
             one("port-taken", &format!("Choose another hostPort than {port}, stop what holds it, or add agents."))
         }

@@ -101,7 +101,12 @@ async fn forward_events(mut notices: broadcast::Receiver<KubeletNotice>, recorde
             Ok(KubeletNotice::Event(event)) => {
                 let PodEvent { uid, pod, field_path, severity, reason, message, .. } = PodEvent::clone(&event);
                 let about = InvolvedObject::Pod { name: pod, uid, field_path };
-                recorder.record(Event { about, warning: severity == Severity::Warning, reason, message });
+                recorder.record(Event {
+                    about,
+                    warning: severity == Severity::Warning,
+                    reason: reason.into(),
+                    message,
+                });
             }
             Ok(KubeletNotice::Pull { .. }) | Err(RecvError::Lagged(_)) => {}
             Err(RecvError::Closed) => return,

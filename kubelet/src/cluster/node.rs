@@ -61,7 +61,9 @@ pub(crate) struct NodeStatusInputs {
 
 pub(super) async fn sync(state: &NodeStatusInputs, cluster: &Cluster, recorder: &Recorder) {
     let about = || InvolvedObject::Node(state.node.name.clone());
-    let record_event = |reason, message| recorder.record(Event { about: about(), warning: false, reason, message });
+    let record_event = |reason: &'static str, message| {
+        recorder.record(Event { about: about(), warning: false, reason: reason.into(), message });
+    };
     record_event("Starting", "Starting kubelet.".to_owned());
     let api = Api::<Node>::all(cluster.client.clone());
     let ((sender, watched), relisted) = (watch::channel(WatchedNode::NotListed), AtomicBool::new(false));

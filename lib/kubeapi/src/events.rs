@@ -1,5 +1,6 @@
 //! Writes Kubernetes events in the background. Repeats of an event raise its count.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -36,7 +37,7 @@ pub enum InvolvedObject {
 pub struct Event {
     pub about: InvolvedObject,
     pub warning: bool,
-    pub reason: &'static str,
+    pub reason: Cow<'static, str>,
     pub message: String,
 }
 
@@ -52,7 +53,7 @@ impl Recorder {
         (Self(sender), async move {
             while let Some((event, time)) = queue.recv().await {
                 let age = Timestamp::now().duration_since(time).unsigned_abs();
-                if POD_START_REASONS.contains(&event.reason) && age < POD_START_DELAY {
+                if POD_START_REASONS.contains(&&*event.reason) && age < POD_START_DELAY {
                     tokio::time::sleep(POD_START_DELAY - age).await;
                 }
                 writer.write(event, time).await;
@@ -134,7 +135,7 @@ impl EventWriter {
             metadata: ObjectMeta { name: Some(event_name), ..<_>::default() },
             involved_object: ObjectReference { api_version, kind, namespace, name, uid, field_path, ..<_>::default() },
             type_: Some(if event.warning { "Warning" } else { "Normal" }.to_owned()),
-            reason: Some(event.reason.to_owned()),
+            reason: Some(event.reason.to_string()),
             message: Some(event.message.clone()),
             count: Some(series.count),
             first_timestamp: Some(Time(series.first)),

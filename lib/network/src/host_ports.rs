@@ -4,7 +4,8 @@
 //! traffic of the port's owner.
 
 use std::fmt;
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 
 use mesolet_pod::NamespacedName;
@@ -57,7 +58,7 @@ pub fn check_free<'a>(ports: Vec<PortMapping>, claims: impl Iterator<Item = &'a 
     let claims: Vec<PortClaim> = claims.filter_map(|claim| serde_json::from_str(claim).ok()).collect();
     for port in ports {
         let holder = claims.iter().find(|claim| claim.ports.iter().any(|held| held.overlaps(&port)));
-        if holder.is_some() || port.is_bound() {
+        if holder.is_some() || port.has_listener() {
             return Err(PortTaken { port, pod: holder.map(|claim| claim.pod.clone()) });
         }
     }
@@ -75,19 +76,61 @@ impl PortMapping {
         self.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into())
     }
 
-    fn is_bound(&self) -> bool {
+    /// A failed bind knows the kernel's rules for addresses, but an outgoing connection from the port fails it too. So
+    /// the socket tables, which are slow to read, then confirm it.
+    fn has_listener(&self) -> bool {
         let address = (self.address(), self.host_port);
         let error = match self.protocol {
             Protocol::Tcp => TcpListener::bind(address).err(),
             Protocol::Udp => UdpSocket::bind(address).err(),
             Protocol::Sctp => None,
         };
-        error.is_some_and(|error| error.kind() == ErrorKind::AddrInUse)
+        let lists_listener = |version| {
+            let table = File::open(format!("/proc/thread-self/net/{}{version}", self.protocol));
+            table.is_ok_and(|table| BufReader::new(table).lines().map_while(Result::ok).any(|row| self.listens(&row)))
+        };
+        error.is_some_and(|error| error.kind() == ErrorKind::AddrInUse) && ["", "6"].into_iter().any(lists_listener)
+    }
+
+    /// Whether a row of a socket table is a socket on this port that has no peer.
+    fn listens(&self, row: &str) -> bool {
+        let mut ports =
+            row.split_whitespace().skip(1).map(|address| u16::from_str_radix(address.split_once(':')?.1, 16).ok());
+        (ports.next().flatten(), ports.next().flatten()) == (Some(self.host_port), Some(0))
     }
 }
 
 impl fmt::Display for Protocol {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpStream;
+
+    use super::*;
+
+    fn is_free(protocol: Protocol, host_ip: Option<[u8; 4]>, host_port: u16) -> bool {
+        let port = PortMapping { protocol, container_port: 1, host_port, host_ip: host_ip.map(IpAddr::from) };
+        check_free(vec![port], [].iter()).is_ok()
+    }
+
+    #[test]
+    fn a_listener_takes_its_port_only_on_its_own_address() {
+        let (tcp, udp) = (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
+        for (protocol, address) in [(Protocol::Tcp, tcp.local_addr()), (Protocol::Udp, udp.local_addr())] {
+            let port = address.unwrap().port();
+            let free = [None, Some([127, 0, 0, 1]), Some([127, 0, 0, 2])].map(|ip| is_free(protocol, ip, port));
+            assert_eq!(free, [false, false, true], "{protocol}");
+        }
+    }
+
+    #[test]
+    fn an_outgoing_connection_does_not_take_its_port() {
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(server.local_addr().unwrap()).unwrap();
+        assert!(is_free(Protocol::Tcp, None, client.local_addr().unwrap().port()));
     }
 }

@@ -10,11 +10,14 @@
 //! | [`requests`] | A pod's effective requests, limits, host ports and QoS class. |
 //! | `restart` | Restart policies and rules. |
 //! | [`selector`] | Label selectors, node affinity, and the labels that every node has. |
+//! | [`toleration`] | Whether a toleration matches a taint. |
+//! | [`admission`] | Whether a pod fits its node, and whom a critical pod preempts there. |
 //! | [`manifest`] | Reads pods from YAML and JSON files. |
 //! | `defaults`, `validate` | The API server's defaulting and validation of a new pod. |
 //! | [`support`] | Which fields mesolet supports. |
 //! | `problem`, `field` | Errors that name a field, and the cursor that collects them. |
 
+pub mod admission;
 mod bundle;
 mod defaults;
 mod field;
@@ -28,6 +31,7 @@ pub mod requests;
 mod restart;
 pub mod selector;
 pub mod support;
+pub mod toleration;
 mod validate;
 
 pub use bundle::{PodBundle, ReferencedObjects};

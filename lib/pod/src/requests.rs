@@ -61,13 +61,6 @@ pub fn declared_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
     (!amount.is_zero()).then(|| amount + overhead(pod, resource))
 }
 
-/// The effective requests for extended resources, such as `example.com/dongle`.
-pub fn extended_requests(pod: &Pod) -> BTreeMap<&str, Quantity> {
-    let lists = pod.all_containers().filter_map(|container| container.resources.as_ref()?.requests.as_ref());
-    let names = lists.chain(&pod.pod_spec().overhead).flat_map(BTreeMap::keys).filter(|name| name.contains('/'));
-    names.map(|name| (name.as_str(), pod_request(pod, name))).filter(|(_, amount)| !amount.is_zero()).collect()
-}
-
 /// The most that the containers need at any one time.
 pub(crate) fn peak(pod: &Pod, amount: impl Fn(&Container) -> Option<Quantity>) -> Quantity {
     let init = pod.init_containers().iter().map(|each| (amount(each).unwrap_or_default(), is_sidecar(each)));

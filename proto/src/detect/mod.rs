@@ -134,6 +134,11 @@ impl Masters {
         }
     }
 
+    /// The client ports of the ZooKeeper servers, if the leader is found through them.
+    pub fn zookeeper_ports(&self) -> Vec<u16> {
+        if let Discovery::ZooKeeper(ensemble) = &*self.discovery { ensemble.ports() } else { Vec::new() }
+    }
+
     /// How many attempts it can take to reach the leader.
     pub(crate) fn max_attempts(&self) -> usize {
         match &*self.discovery {

@@ -72,6 +72,10 @@ pub(super) struct Ensemble {
 }
 
 impl Ensemble {
+    pub(super) fn ports(&self) -> Vec<u16> {
+        self.servers.iter().filter_map(|server| server.rsplit_once(':')?.1.parse().ok()).collect()
+    }
+
     pub(super) async fn leader(&self) -> Result<MasterInfo, LookupError> {
         let mut failures = Vec::new();
         for server in &self.servers {

@@ -264,7 +264,7 @@ impl Provisioner {
 
     fn emit_event(&self, claim: &Claim, warning: bool, reason: &'static str, message: String) {
         let about = InvolvedObject::Claim { name: full_name(claim), uid: claim.uid().unwrap_or_default() };
-        self.recorder.record(Event { about, warning, reason, message });
+        self.recorder.record(Event { about, warning, reason: reason.into(), message });
     }
 }
 

@@ -9,6 +9,7 @@ use mesolet_contract::TaskId;
 use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
 use mesolet_kubeapi::{DecodedPod, lease, pods, status_code};
 use mesolet_placement::VolumeBinding;
+use mesolet_pod::admission::PREEMPT_ANNOTATION;
 use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
@@ -41,6 +42,14 @@ pub(super) async fn pod(
         }
         PodWrite::Status(status) => {
             pods::patch_status(&client, name, uid, with_timestamps(status, &["lastTransitionTime"])).await
+        }
+        PodWrite::Reject { status, version } => {
+            let patch = Patch::Merge(json!({"metadata": {"uid": uid, "resourceVersion": version}, "status": status}));
+            Ok(Some(api.patch_status(&name.name, &PatchParams::default(), &patch).await?.into_pod()))
+        }
+        PodWrite::PreemptOnNode => {
+            let patch = Patch::Merge(json!({"metadata": {"uid": uid, "annotations": {PREEMPT_ANNOTATION: uid}}}));
+            Ok(Some(api.patch(&name.name, &PatchParams::default(), &patch).await?.into_pod()))
         }
         PodWrite::Preempt => pods::delete(&client, name, uid, None).await.map(|()| None),
         PodWrite::ForceDelete => pods::delete(&client, name, uid, Some(0)).await.map(|()| None),
@@ -94,11 +103,15 @@ pub(super) async fn claim_binding(client: Client, binding: &VolumeBinding) -> ku
     }
 }
 
-/// Sets these fields of each condition to the current time.
+/// Sets these fields of each condition to the current time, unless they have a value.
 fn with_timestamps(status: &Value, fields: &[&str]) -> Value {
     let (mut status, now) = (status.clone(), json!(Time(Timestamp::now())));
     for condition in status.get_mut("conditions").and_then(Value::as_array_mut).into_iter().flatten() {
-        fields.iter().for_each(|field| condition[field] = now.clone());
+        for field in fields {
+            if condition[field].is_null() {
+                condition[field] = now.clone();
+            }
+        }
     }
     status
 }

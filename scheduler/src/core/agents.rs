@@ -121,7 +121,12 @@ impl Executor {
 
 impl Agent {
     pub(super) fn capacity(&self) -> AgentCapacity<'_> {
-        AgentCapacity { total: self.total.as_deref(), has_executor: self.executor.is_some() }
+        AgentCapacity {
+            total: self.total.as_deref(),
+            has_executor: self.executor.is_some(),
+            node_object: self.node_object.as_deref(),
+            port: self.listing.as_ref().map(|listing| listing.port),
+        }
     }
 
     /// The most cpus that the executor may hold with its tasks, if the agent may have more.

@@ -43,7 +43,7 @@ impl PlacementHarness {
         let agent_info = AgentInfo { id: Some(AgentId::new(&name)), hostname: name.clone(), ..AgentInfo::default() };
         let listed = get_agents::Agent { agent_info, total_resources: total.to_vec(), ..Default::default() };
         self.core.update_agent(self.now, &listed);
-        self.core.placer.set_node_object(&name, Some(mesolet_placement::Node::from_api(node).into()));
+        self.core.set_node_object(self.now, &AgentId::new(&name), &mesolet_placement::Node::from_api(node).into());
         self.free.entry(AgentId::new(name)).or_insert(total);
     }
 

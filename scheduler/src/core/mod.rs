@@ -10,7 +10,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `handlers` | `Core`'s handlers for pods, tasks, agents, drains, starts, sweeps and offers. Its `offers` is the scheduling cycle. |
+//! | `handlers` | `Core`'s handlers for pods, their admission, tasks, agents, drains, starts, sweeps and offers. Its `offers` is the scheduling cycle. |
 //! | `view` | `Core`'s state, for others to read. |
 //! | `queue` | The pods that should run, and the order of those that wait. |
 //! | `tasks`, `reconciler` | The task table, and its reconciliation. |
@@ -21,6 +21,7 @@
 //! | `resources` | What a pod takes from an offer. |
 //! | `gangs`, `assumed`, `nominations` | Pods that launch together, that wait for their volumes, or that have preempted others. |
 //! | `growth` | The extra tasks of pods that were resized. |
+//! | `port_conflicts` | Host ports on which a node has found another program. |
 //! | `explain` | When to work out why pods are pending. |
 //! | `rollout` | Upgrades of running executors. |
 //! | `starts` | Giving an executor to each Node that has none. |
@@ -42,6 +43,7 @@ mod offers;
 mod outbox;
 mod packed;
 mod planner;
+mod port_conflicts;
 mod queue;
 mod readiness;
 mod reconciler;
@@ -55,6 +57,7 @@ pub(crate) mod tests;
 mod timers;
 mod view;
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -77,6 +80,7 @@ use self::nominations::Nominations;
 use self::offers::OfferPool;
 pub(crate) use self::outbox::{Action, Launch, LaunchDetails, Notice, RolloutState, Termination};
 use self::outbox::{Outbox, Timer};
+use self::port_conflicts::PortConflicts;
 use self::queue::PodQueue;
 pub(crate) use self::readiness::{NotReady, NotReadyReason};
 use self::reconciler::{RECONCILE_INTERVAL, Reconciler, TASK_LIST_TIMEOUT};
@@ -92,6 +96,7 @@ pub(crate) use self::view::{
     AgentDescription, AgentOverview, Counts, ExecutorIdentity, PodState, PodView, TaskView, View,
 };
 use crate::policy::{LaunchConfig, Policy};
+use crate::reserved_ports::{KUBELET, MESOS_MASTER};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum CorePhase {
@@ -122,6 +127,11 @@ pub(crate) struct Core {
     growth: Growth,
     assumed: AssumedPods,
     nominations: Nominations,
+    port_conflicts: PortConflicts,
+    /// Declared ports that a pod still uses, although the task that held them may have ended.
+    unheld_ports: BTreeSet<(AgentId, u16)>,
+    /// The agents whose waiting pods with `nodeName` must be checked again.
+    readmission_due: BTreeSet<AgentId>,
     explainer: Explainer,
     rollout: RolloutController,
     starts: Starts,
@@ -158,6 +168,9 @@ impl Core {
             growth: Growth::default(),
             assumed: AssumedPods::default(),
             nominations: Nominations::default(),
+            port_conflicts: PortConflicts::default(),
+            unheld_ports: BTreeSet::new(),
+            readmission_due: BTreeSet::new(),
             explainer: Explainer::default(),
             rollout: RolloutController::default(),
             starts: Starts::default(),
@@ -173,6 +186,7 @@ impl Core {
     /// when it cannot have 10250.
     pub(crate) fn use_api_server(&mut self, kubelet_port: Option<u16>) {
         self.kubelet_port = kubelet_port.map_or(KubeletPort::FromOffer, KubeletPort::Fixed);
+        self.policy.reserved_ports.add(kubelet_port, KUBELET);
         self.placer.require_node_objects();
     }
 
@@ -213,6 +227,8 @@ impl Core {
         use event::Type;
         match (event.r#type(), event) {
             (Type::Subscribed, Event { subscribed: Some(it), .. }) => {
+                let master_port = it.master_info.as_ref().and_then(|master| master.port.try_into().ok());
+                self.policy.reserved_ports.add(master_port, MESOS_MASTER);
                 self.master_region = it.master_info.and_then(|master| Some(master.domain?.fault_domain?.region.name));
                 self.handle_subscribed(now, it.framework_id);
             }
@@ -263,9 +279,11 @@ impl Core {
         while let Some(timer) = self.out.timers.pop_due(now) {
             self.handle_timer(now, timer);
         }
+        self.readmit_pods(now);
         if self.out.connected {
             self.answer_offers(now);
         }
+        self.readmit_pods(now);
         self.retry_unschedulable_pods(now);
         if self.phase == CorePhase::ShuttingDown {
             self.shut_down_idle_executors(now);
@@ -291,6 +309,11 @@ impl Core {
             Timer::RepeatShutdown => self.repeat_shutdowns(now),
             Timer::StartUpgrades => self.rollout.start_upgrades(now, &self.launch_config, out),
             Timer::Requeue(uid) => self.enqueue(now, &uid),
+            Timer::Admission(uid) => self.handle_admission_timer(now, &uid),
+            Timer::PortConflicts(agent) => {
+                self.port_conflicts.handle_timer(now, &agent, out);
+                self.request_offers(now);
+            }
             Timer::Launch(id) => {
                 self.tasks.decline_offers(&id, out);
                 self.reconciler.request(now, self.tasks.get(&id), out);

@@ -43,15 +43,32 @@ impl Nominations {
     }
 
     pub(super) fn nominate(&mut self, now: Instant, pod: &PodEntry, plan: Preemption<AgentId>, out: &mut Outbox) {
-        let (uid, priority, Preemption { agent, victims, grace, .. }) = (pod.bundle.uid(), pod.priority(), plan);
+        let (uid, Preemption { agent, victims, grace, .. }) = (pod.bundle.uid(), plan);
         for victim in &victims {
             out.notify(Notice::Preempted { victim: victim.clone(), by: uid.clone(), agent: agent.clone() });
         }
-        let expires_at = now + grace.min(MAX_GRACE) + GRACE_MARGIN;
-        self.by_agent.insert(agent.clone(), Nomination { priority, victims, expires_at, victims_gone: false });
-        self.by_pod.insert(uid.clone(), agent.clone());
-        out.timers.set(Timer::Nomination(agent.clone()), now + CHECK_INTERVAL);
+        self.hold(now, pod, agent.clone(), victims, grace, out);
         out.notify(Notice::Nominated(uid.clone(), Some(agent)));
+    }
+
+    /// Keeps the agent for the pod while the victims stop, which takes up to `grace`.
+    pub(super) fn hold(
+        &mut self,
+        now: Instant,
+        pod: &PodEntry,
+        agent: AgentId,
+        victims: Vec<PodUid>,
+        grace: Duration,
+        out: &mut Outbox,
+    ) {
+        let (priority, expires_at) = (pod.priority(), now + grace.min(MAX_GRACE) + GRACE_MARGIN);
+        // A critical pod displaces an earlier nomination.
+        for (uid, _) in self.by_pod.extract_if(.., |_, nominated| *nominated == agent) {
+            out.notify(Notice::Nominated(uid, None));
+        }
+        self.by_agent.insert(agent.clone(), Nomination { priority, victims, expires_at, victims_gone: false });
+        self.by_pod.insert(pod.bundle.uid().clone(), agent.clone());
+        out.timers.set(Timer::Nomination(agent), now + CHECK_INTERVAL);
     }
 
     /// Ends the nomination of a pod that is launched or removed. Returns whether it had one.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use mesolet_contract::{StatusSummary, StatusUpdate, TaskId};
 use mesolet_placement::{Explanation, Node, VolumeBinding};
+use mesolet_pod::admission::Rejection;
 use mesolet_pod::requests::HostPort;
 use mesolet_pod::{NamespacedName, PodUid};
 use mesolet_proto::v1::scheduler::{Call, call};
@@ -37,6 +38,8 @@ pub(super) enum Timer {
     RepeatShutdown,
     StartUpgrades,
     Requeue(PodUid),
+    Admission(PodUid),
+    PortConflicts(AgentId),
     Launch(TaskId),
     Kill(TaskId),
     Update(TaskId),
@@ -164,6 +167,10 @@ pub(crate) enum Notice {
     Nominated(PodUid, Option<AgentId>),
     /// The caller must delete the victim.
     Preempted { victim: PodUid, by: PodUid, agent: AgentId },
+    /// The caller must have the victim's kubelet stop it, for a critical pod that names their node.
+    PreemptedForCritical { victim: PodUid, by: PodUid },
+    /// The pod does not fit the node that it names. The caller must fail it, and remove it from the core.
+    Rejected(PodUid, Rejection),
     /// An earlier scheduler launched this task, and died before it bound the pod.
     Adopted(Launch),
     /// The reason why a pod has no task has changed.

@@ -18,6 +18,7 @@ use super::assumed::AssumedPods;
 use super::gangs::Gangs;
 use super::nominations::Nominations;
 use super::offers::{AgentOffers, CycleOffers, OfferPool};
+use super::port_conflicts::PortConflicts;
 use super::queue::{PodEntry, PodQueue};
 use super::resources::{AgentCapacity, DiskRequest, KubeletPort, OfferAllocation};
 use super::tasks::{Task, TaskTable, is_out_of_contact};
@@ -48,6 +49,7 @@ pub(super) struct PlannerInput<'a> {
     pub(super) gangs: &'a Gangs,
     pub(super) assumed: &'a AssumedPods,
     pub(super) nominations: &'a Nominations,
+    pub(super) port_conflicts: &'a PortConflicts,
     pub(super) budgets: &'a mesolet_placement::DisruptionBudgets,
 }
 
@@ -78,6 +80,12 @@ struct PartialPlan<'a> {
 impl PlannerInput<'_> {
     fn is_nominated_for_higher_priority(&self, agent: &AgentId, pod: &PodEntry) -> bool {
         self.nominations.priority_on(agent).is_some_and(|priority| priority > pod.priority())
+    }
+
+    /// An API server's pod with `nodeName` is launched regardless, so that its kubelet can reject it.
+    fn check_port_conflicts(&self, agent: &AgentId, pod: &PodEntry) -> Result<(), UnschedulableReason> {
+        let request = pod.request().filter(|_| !(pod.from_api && pod.pinned_to.is_some()));
+        request.map_or(Ok(()), |request| self.port_conflicts.check(agent, &request.host_ports))
     }
 
     fn used_ports(&self, agent: &AgentId) -> impl Iterator<Item = &HostPort> + Clone {
@@ -132,6 +140,7 @@ impl<'a> OfferPlanner<'a> {
                 .get(id)
                 .filter(|it| it.blocked.is_none() && !state.is_nominated_for_higher_priority(id, pod))?;
             check_volumes(&disks, agent, state.policy).ok()?;
+            state.check_port_conflicts(id, pod).ok()?;
             let (capacity, free) = (capacity(id, agent), free(id).unwrap_or(&offers.free));
             let utilization = request.utilization(capacity, free)?;
             // Allocating is costly, so if the scalars alone decide, it is done only for the best agent. An agent whose
@@ -177,6 +186,7 @@ impl<'a> OfferPlanner<'a> {
                 return Err(UnschedulableReason::NodeNotReady(not_ready.message));
             }
             check_volumes(&disks, agent, state.policy)?;
+            state.check_port_conflicts(id, pod)?;
             if let Some(reason) = &agent.blocked {
                 return Err(reason.clone());
             }
@@ -203,6 +213,7 @@ impl<'a> OfferPlanner<'a> {
                 return None;
             }
             check_volumes(&disks, agent, state.policy).ok()?;
+            state.check_port_conflicts(id, pod).ok()?;
             // If the agent has not been offered since the pod asked for offers, another framework has what was free.
             let spare = state.offers.remainder(id).filter(|(_, answered_at)| *answered_at >= pod.queued_at);
             let spare = spare.map(|(free, _)| free);
@@ -212,7 +223,7 @@ impl<'a> OfferPlanner<'a> {
                 let used_ports = state.tasks.on_agent(id).filter(stays).flat_map(|task| &task.launch.ports);
                 request.allocate(agent.capacity(), &free, used_ports, state.policy).is_ok()
             };
-            let victims = victims_on(state, id, agent.total.as_deref()?, pod.priority());
+            let victims = victims_on(state, id, agent.capacity(), pod.priority());
             Preemption::on_node(&mut self.placer, state.budgets, &pod.info, id, victims, has_room)
         }))
     }
@@ -233,14 +244,14 @@ type TaskVictim<'a> = Victim<'a, (&'a TaskId, Resources)>;
 fn victims_on<'a>(
     state: PlannerInput<'a>,
     id: &'a AgentId,
-    total: &Resources,
+    agent: AgentCapacity,
     preemptor_priority: i32,
 ) -> Vec<TaskVictim<'a>> {
-    let idle_agent = AgentCapacity { total: Some(total), has_executor: true };
+    let idle_agent = AgentCapacity { has_executor: true, ..agent };
     let live = state.tasks.on_agent(id).filter(|task| !is_out_of_contact(task.state) && task.kill.is_none());
     let ranked = live.map(|task| &task.launch.task).filter_map(|task| {
         let pod = state.pods.get(task.uid()).filter(|pod| pod.from_api && pod.priority() < preemptor_priority)?;
-        let resources = (task, pod.request()?.allocate(idle_agent, total, [].iter(), state.policy).ok()?.task);
+        let resources = (task, pod.request()?.allocate(idle_agent, agent.total?, [].iter(), state.policy).ok()?.task);
         Some((pod.rank, Victim { uid: task.uid(), pod: pod.bundle.pod(), priority: pod.priority(), resources }))
     });
     BTreeMap::from_iter(ranked).into_values().collect()

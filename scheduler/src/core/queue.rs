@@ -91,6 +91,11 @@ impl PodQueue {
         self.waiting.range(ranks).filter_map(|(_, uid)| self.pods.get(uid))
     }
 
+    /// The waiting pods that only one agent can run.
+    pub(super) fn waiting_for_one_node(&self) -> impl Iterator<Item = &PodEntry> {
+        self.waiting(..).take_while(|pod| !pod.rank.can_run_elsewhere)
+    }
+
     pub(super) fn is_waiting(&self, pod: &PodEntry) -> bool {
         self.waiting.contains_key(&pod.rank)
     }
@@ -160,6 +165,7 @@ impl PodQueue {
         if let Some(pod) = self.pods.get(uid) {
             self.waiting.remove(&pod.rank);
             out.timers.cancel(&Timer::Requeue(uid.clone()));
+            out.timers.cancel(&Timer::Admission(uid.clone()));
         }
     }
 

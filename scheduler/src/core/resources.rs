@@ -6,13 +6,18 @@ use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 use mesolet_contract::extra::GrowthRequest;
 use mesolet_contract::volumes::PROVISIONER;
 use mesolet_contract::{BadOfferPort, DEFAULT_KUBELET_PORT, OfferedPorts, TaskRequests};
-use mesolet_placement::{ClaimProblem, PodInfo, ResourceAmount, StorageObjects, UnschedulableReason, Utilization};
-use mesolet_pod::requests::{EPHEMERAL_STORAGE, HostPort, extended_requests, host_ports, pod_request};
+use mesolet_placement::{
+    ClaimProblem, Node, PodInfo, ResourceAmount, StorageObjects, UnschedulableReason, Utilization,
+};
+use mesolet_pod::PodExt;
+use mesolet_pod::admission::{is_huge_pages, scalar_requests};
+use mesolet_pod::requests::{EPHEMERAL_STORAGE, HostPort, host_ports, pod_request};
 use mesolet_proto::acl::role_and_ancestors;
 use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar};
 use mesolet_proto::v1::Resource;
 
 use crate::policy::Policy;
+use crate::reserved_ports::MESOS_AGENT;
 use crate::storage::{bound_volume, claim_size, class_name, is_mesos_volume, is_reserved_for_volume, take_disk_space};
 
 const ROLES_ANNOTATION: &str = "k8s.mesosphere.io/roles";
@@ -31,6 +36,7 @@ pub(super) struct ResourceRequest {
     roles: Vec<String>,
     /// The pod's annotation leaves out some of the framework's roles.
     limited_by_annotation: bool,
+    has_node_name: bool,
 }
 
 #[derive(PartialEq)]
@@ -53,11 +59,14 @@ pub(super) enum InvalidRequest {
 }
 
 /// What must be known of an agent beside its offer.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct AgentCapacity<'a> {
     /// `None` until the master has listed the agent.
     pub(super) total: Option<&'a Resources>,
     pub(super) has_executor: bool,
+    pub(super) node_object: Option<&'a Node>,
+    /// The port on which the agent itself listens.
+    pub(super) port: Option<u16>,
 }
 
 /// How an offer is divided.
@@ -134,6 +143,11 @@ fn is_usable(roles: &[String], resource: &Resource) -> bool {
     resource.revocable.is_none() && roles.iter().any(|usable| usable == role) && !is_reserved_for_volume(resource)
 }
 
+fn check_unreserved(port: u16, agent: AgentCapacity, policy: &Policy) -> Result<(), UnschedulableReason> {
+    let owner = policy.reserved_ports.owner(port).or((agent.port == Some(port)).then_some(MESOS_AGENT));
+    owner.map_or(Ok(()), |owner| Err(UnschedulableReason::PortReserved { port, owner }))
+}
+
 impl ResourceRequest {
     pub(super) fn new(pod: &Pod, policy: &Policy) -> Result<Self, InvalidRequest> {
         let mut roles = usable_roles(&policy.role);
@@ -151,8 +165,8 @@ impl ResourceRequest {
             scalar(MEM, Scalar::from_whole(mem.0), Scalar::from_whole(policy.executor_mem.0)),
         ];
         let for_pod = |name: &str, units| scalar(name, Scalar::from_whole(units), Scalar::ZERO);
-        let extended = extended_requests(pod).into_iter().map(|(name, quantity)| (name, quantity.whole()));
-        scalars.extend(extended.filter(|(_, units)| *units > 0).map(|(name, units)| for_pod(name, units)));
+        let extended = scalar_requests(pod).into_iter().filter(|(name, _)| !is_huge_pages(name));
+        scalars.extend(extended.map(|(name, units)| for_pod(name, units)));
         let mut untaken_disk = None;
         match (pod_request(pod, EPHEMERAL_STORAGE).bytes().round_up().0, policy.min_task_disk) {
             (0, _) => {}
@@ -160,7 +174,19 @@ impl ResourceRequest {
             (disk, None) => untaken_disk = Some(for_pod(DISK, disk)),
         }
         let (dynamic_ports, limited_by_annotation) = (OfferedPorts::wanted(pod)?.len(), roles.len() < role_count);
-        Ok(Self { host_ports: host_ports(pod), dynamic_ports, scalars, untaken_disk, roles, limited_by_annotation })
+        let (host_ports, has_node_name) = (host_ports(pod), pod.pod_spec().node_name.is_some());
+        Ok(Self { host_ports, dynamic_ports, scalars, untaken_disk, roles, limited_by_annotation, has_node_name })
+    }
+
+    /// The scalars to take from this agent. An extended resource that only its Node has is counted by the placer. One
+    /// that neither has is ignored for a pod with `nodeName`, as the upstream kubelet does.
+    fn scalars_on(&self, agent: AgentCapacity) -> impl Iterator<Item = &ScalarRequest> {
+        self.scalars.iter().filter(move |ScalarRequest { name, .. }| {
+            let (Some(node), Some(total)) = (agent.node_object, agent.total) else { return true };
+            !name.contains('/')
+                || total.scalar(name) > Scalar::ZERO
+                || !(self.has_node_name || node.allocatable.get(name).is_some())
+        })
     }
 
     pub(super) fn cpus(&self) -> Scalar {
@@ -187,7 +213,7 @@ impl ResourceRequest {
     pub(super) fn check_total(&self, agent: AgentCapacity, policy: &Policy) -> Result<(), UnschedulableReason> {
         let Some(total) = agent.total else { return Ok(()) };
         let framework_roles = usable_roles(&policy.role);
-        for ScalarRequest { name, pod, executor } in self.scalars.iter().chain(&self.untaken_disk) {
+        for ScalarRequest { name, pod, executor } in self.scalars_on(agent).chain(&self.untaken_disk) {
             let [for_pod, for_framework] =
                 [&self.roles, &framework_roles].map(|roles| total.takeable(name, |it| is_usable(roles, it)));
             let too_small = |has, executor| UnschedulableReason::TooSmall {
@@ -203,9 +229,13 @@ impl ResourceRequest {
                 return Err(too_small(for_framework, Some(amount(*executor))));
             }
         }
-        if self.host_ports.is_empty() {
-            return Ok(());
-        }
+        self.check_ports_allowed(agent, policy)
+    }
+
+    /// Whether the pod could have its host ports if the agent were idle.
+    pub(super) fn check_ports_allowed(&self, agent: AgentCapacity, policy: &Policy) -> Result<(), UnschedulableReason> {
+        self.host_ports.iter().try_for_each(|wanted| check_unreserved(wanted.port, agent, policy))?;
+        let Some(total) = agent.total.filter(|_| !self.host_ports.is_empty()) else { return Ok(()) };
         let (declared, usable) = (total.ranges(PORTS), total.filter(|it| is_usable(&self.roles, it)).ranges(PORTS));
         let allowed = |port: u16| {
             usable.contains(port.into()) || (!declared.contains(port.into()) && policy.unmanaged_ports.contains(port))
@@ -219,7 +249,7 @@ impl ResourceRequest {
         let mut utilization = Utilization { has_executor: agent.has_executor, ..Utilization::default() };
         let fraction = |part: Scalar, whole: Scalar| (part.milli() as f64 / whole.milli().max(1) as f64).min(1.0);
         let usable = |resource: &Resource| is_usable(&self.roles, resource);
-        for &ScalarRequest { ref name, pod, executor } in &self.scalars {
+        for &ScalarRequest { ref name, pod, executor } in self.scalars_on(agent) {
             let needed = if agent.has_executor { pod } else { pod + executor };
             if free.takeable(name, usable) < pod || (needed > pod && free.takeable(name, |_| true) < needed) {
                 return None;
@@ -250,19 +280,28 @@ impl ResourceRequest {
             return Err(insufficient(DISK, disk.pod, usable.scalar(DISK)));
         }
         let offered = usable.ranges(PORTS);
-        let (managed, others): (Vec<&HostPort>, Vec<_>) =
-            self.host_ports.iter().partition(|wanted| offered.contains(wanted.port.into()));
-        // A port that is not on offer must be unmanaged and unused.
-        for wanted in others {
-            let unmanaged = policy.unmanaged_ports.contains(wanted.port)
-                && !agent.total.ok_or(UnschedulableReason::AgentUnlisted)?.ranges(PORTS).contains(wanted.port.into());
-            if !unmanaged || used_ports.clone().any(|used| used.conflicts_with(wanted)) {
-                return Err(UnschedulableReason::PortTaken(wanted.port));
+        for wanted @ &HostPort { port, .. } in &self.host_ports {
+            check_unreserved(port, agent, policy)?;
+            if used_ports.clone().any(|used| used.conflicts_with(wanted)) {
+                return Err(UnschedulableReason::PortTaken(port));
+            }
+            // Mesos knows a port only by its number, so the first pod's task holds it for all that share it.
+            if offered.contains(port.into()) || used_ports.clone().any(|used| used.port == port) {
+                continue;
+            }
+            let is_unmanaged = policy.unmanaged_ports.contains(port)
+                && !agent.total.ok_or(UnschedulableReason::AgentUnlisted)?.ranges(PORTS).contains(port.into());
+            if !is_unmanaged {
+                return Err(UnschedulableReason::PortTaken(port));
             }
         }
-        let managed: Ranges = managed.into_iter().map(|wanted| u64::from(wanted.port)).collect();
-        let mut task = usable.take_ranges(PORTS, &managed).unwrap_or_default();
-        let dynamic_ports: Vec<u64> = usable.ranges(PORTS).numbers().take(self.dynamic_ports).collect();
+        let wanted: Ranges = self.host_ports.iter().map(|wanted| u64::from(wanted.port)).collect();
+        let mut task = usable.take_ranges(PORTS, &wanted.intersection(&offered)).unwrap_or_default();
+        let is_unused =
+            |port| check_unreserved(port, agent, policy).is_ok() && used_ports.clone().all(|used| used.port != port);
+        let spare = usable.ranges(PORTS);
+        let spare = spare.numbers().filter(|number| u16::try_from(*number).is_ok_and(is_unused));
+        let dynamic_ports: Vec<u64> = spare.take(self.dynamic_ports).collect();
         if dynamic_ports.len() < self.dynamic_ports {
             let [need, offered] =
                 [self.dynamic_ports, dynamic_ports.len()].map(|count| Scalar::from_whole(count as u64));
@@ -270,7 +309,7 @@ impl ResourceRequest {
         }
         task += usable.take_ranges(PORTS, &dynamic_ports.into_iter().collect()).unwrap_or_default();
         // The pod's share comes before the executor's, since only the pod may be limited to some roles.
-        for ScalarRequest { name, pod, .. } in &self.scalars {
+        for ScalarRequest { name, pod, .. } in self.scalars_on(agent) {
             task += usable.take_scalar(name, *pod).ok_or_else(|| insufficient(name, *pod, usable.scalar(name)))?;
         }
         let (mut remainder, mut executor) = (free.clone() - &task, Resources::default());
@@ -378,7 +417,7 @@ mod tests {
         free: &str,
         used: &[HostPort],
     ) -> Result<OfferAllocation, UnschedulableReason> {
-        let agent = AgentCapacity { total: Some(&resources(total)), has_executor: false };
+        let agent = AgentCapacity { total: Some(&resources(total)), port: Some(1001), ..AgentCapacity::default() };
         let policy = Policy { unmanaged_ports: "1-1024,31000".parse().unwrap(), ..Policy::example() };
         request.check_total(agent, &policy)?;
         request.allocate(agent, &resources(free), used.iter(), &policy)
@@ -414,7 +453,7 @@ mod tests {
             let free = resources(&parts.join(";"));
             let roles = random.choice([None, Some("*"), Some("web")]).unwrap();
             let request = request(&format!("{}00m", random.u8(1..4)), roles, json!([])).unwrap();
-            let agent = AgentCapacity { total: None, has_executor: random.bool() };
+            let agent = AgentCapacity { has_executor: random.bool(), ..AgentCapacity::default() };
             let utilization = request.utilization(agent, &free);
             let allocation = request.allocate(agent, &free, [].iter(), &Policy::example());
             assert_eq!(utilization.is_some(), allocation.is_ok(), "{free} {roles:?}");
@@ -473,6 +512,35 @@ mod tests {
         let task = allocate(&port(31000, "TCP"), total, total, &[]).unwrap().task;
         assert_eq!(task, resources("cpus:1;mem:1;ports:[31000-31000]"));
         assert_eq!(allocate(&port(31000, "TCP"), total, busy, &[]).err(), Some(UnschedulableReason::PortTaken(31000)));
+    }
+
+    #[test]
+    fn a_declared_port_is_shared_with_a_pod_that_has_it_for_another_protocol() {
+        let (total, busy) = ("cpus:2;mem:99;ports:[31000-31009]", "cpus:2;mem:99;ports:[31001-31009]");
+        let used = port(31000, "TCP").host_ports;
+        assert_eq!(allocate(&port(31000, "UDP"), total, busy, &used).unwrap().task, resources("cpus:1;mem:1"));
+        // The port is on offer again once the task that held it has ended.
+        for free in [busy, total] {
+            let reason = allocate(&port(31000, "TCP"), total, free, &used).err();
+            assert_eq!(reason, Some(UnschedulableReason::PortTaken(31000)));
+        }
+    }
+
+    #[test]
+    fn a_port_from_the_offer_is_neither_reserved_nor_used_by_a_pod() {
+        let agent = "cpus:2;mem:99;ports:[5050-5059]";
+        let request = ResourceRequest { dynamic_ports: 1, ..request("1", None, json!([])).unwrap() };
+        let task = allocate(&request, agent, agent, &port(5052, "UDP").host_ports).unwrap().task;
+        assert_eq!(task, resources("cpus:1;mem:1;ports:[5053-5053]"));
+    }
+
+    #[test]
+    fn the_ports_of_the_clusters_own_programs_are_refused_even_if_declared() {
+        let agent = "cpus:2;mem:99;ports:[2000-20000]";
+        for number in [1001, 2181, 5050, 5051, 10250, 10256] {
+            let reason = allocate(&port(number, "TCP"), agent, agent, &[]).err();
+            assert!(matches!(reason, Some(UnschedulableReason::PortReserved { .. })), "{number}: {reason:?}");
+        }
     }
 
     #[test]

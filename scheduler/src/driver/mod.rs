@@ -28,6 +28,7 @@ use crate::artifacts::ExecutorProvider;
 use crate::cluster::Maintenance;
 use crate::core::{Action, AgentList, Core};
 use crate::policy::LaunchConfig;
+use crate::reserved_ports::{KUBE_PROXY, ZOOKEEPER};
 use crate::{Error, Framework};
 
 /// Events that have already arrived are handled in one step, which merges offers and saves writes to the journal.
@@ -90,6 +91,9 @@ impl Driver {
         let kinds = [PartitionAware, MultiRole, ReservationRefinement].into_iter();
         let kinds = kinds.chain(framework.policy.use_gpu_agents.then_some(GpuResources));
         let kinds = kinds.chain(framework.policy.use_remote_agents.then_some(RegionAware));
+        framework.policy.reserved_ports.add(framework.masters.zookeeper_ports(), ZOOKEEPER);
+        let proxy_port = framework.node_config.executor.network.proxy_healthz_port;
+        framework.policy.reserved_ports.add([proxy_port], KUBE_PROXY);
         let agent_flags = AgentFlagsReader::new(framework.client.clone(), framework.uses_tls());
         let (hostname, webui_url) = options.webui.unzip();
         let framework_info = FrameworkInfo {

@@ -70,6 +70,8 @@ impl Generator {
             "memory": format!("{}Mi", self.pick(&[1000, 4000])),
             "ephemeral-storage": format!("{}Mi", self.pick(&[1000, 4000])),
             "example.com/dongle": self.maybe_of(60, &["1", "3"]),
+            "example.com/licence": self.maybe_of(60, &["1", "3"]),
+            "hugepages-2Mi": self.maybe_of(60, &["0", "4Mi", "8Mi"]),
             "pods": self.pick(&["2", "110", "110", "110"]),
         });
         let labels = json!({HOST: name, ZONE: self.maybe_of(85, &["a", "b", "c"]), "rack": self.maybe_of(75, &["1", "2", "10", "x"])});
@@ -134,21 +136,23 @@ impl Generator {
     }
 
     fn container(&mut self, name: &str, largest: u32) -> Value {
-        let dongles = self.maybe_of(10, &["1", "2"]);
+        // Dongles are Mesos scalars, while only the Nodes have licences and huge pages.
+        let limits = json!({
+            "example.com/dongle": self.maybe_of(10, &["1", "2"]),
+            "example.com/licence": self.maybe_of(10, &["1", "2"]),
+            "hugepages-2Mi": self.maybe_of(8, &["2Mi", "4Mi"]),
+        });
         let requests = json!({
             "cpu": format!("{}m", self.random.u32(1..=largest) * 100),
             "memory": format!("{}Mi", self.random.u32(1..=largest) * 100),
             "ephemeral-storage": self.maybe_of(15, &["500Mi", "1000Mi"]),
-            "example.com/dongle": dongles,
         });
-        // Mesos knows an offered port by its number alone; the scheduler tells the others by protocol and address too.
-        let port = |it: &mut Self| match it.pick(&[80, 80, 31000]) {
-            80 => {
-                json!([{"containerPort": 1, "hostPort": 80, "protocol": it.pick(&["TCP", "TCP", "UDP"]), "hostIP": it.maybe_of(50, &["0.0.0.0", "192.0.2.1", "192.0.2.2"])}])
-            }
-            offered => json!([{"containerPort": 1, "hostPort": offered}]),
+        // The agents declare port 31000, and not 80.
+        let port = |it: &mut Self| {
+            let address = it.maybe_of(50, &["0.0.0.0", "192.0.2.1", "192.0.2.2"]);
+            json!([{"containerPort": 1, "hostPort": it.pick(&[80, 31000]), "protocol": it.pick(&["TCP", "TCP", "UDP"]), "hostIP": address}])
         };
-        json!({"name": name, "image": "a", "ports": self.maybe(25, port), "resources": {"requests": requests, "limits": {"example.com/dongle": dongles}}})
+        json!({"name": name, "image": "a", "ports": self.maybe(25, port), "resources": {"requests": requests, "limits": limits}})
     }
 
     /// With a `node`, the pod is small and already bound to that node.

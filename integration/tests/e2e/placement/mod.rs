@@ -19,7 +19,7 @@ use self::upstream::{Upstream, pods_of};
 
 const PODS_PER_CLUSTER: usize = 6;
 /// A part of kube-scheduler's message for each way in which a node can fail.
-const REASONS: [&str; 19] = [
+const REASONS: [&str; 21] = [
     "were unschedulable",
     "untolerated taint",
     "node affinity/selector",
@@ -28,6 +28,8 @@ const REASONS: [&str; 19] = [
     "Insufficient memory",
     "Insufficient ephemeral-storage",
     "Insufficient example.com/dongle",
+    "Insufficient example.com/licence",
+    "Insufficient hugepages-2Mi",
     "Too many pods",
     "match pod affinity",
     "match pod anti-affinity",
@@ -71,8 +73,8 @@ fn compare(seeds: Range<u64>) -> [usize; REASONS.len()] {
     let classes = generate::classes().map(|class| upstream.create("/apis/storage.k8s.io/v1/storageclasses", &class));
     let (mut pods, mut selective, mut seen) = (0, 0, [0; REASONS.len()]);
     for seed in seeds {
-        let policy = Policy { unmanaged_ports: "80".parse().unwrap(), ..Policy::default() };
-        let (mut generator, mut ours) = (Generator::new(seed), PlacementHarness::new(policy, Instant::now()));
+        let (mut generator, mut ours) =
+            (Generator::new(seed), PlacementHarness::new(Policy::default(), Instant::now()));
         namespaces.iter().for_each(|namespace| ours.set_namespace(typed(namespace)));
         classes.iter().for_each(|class| ours.set_class(typed(class)));
         let objects =
@@ -141,8 +143,8 @@ fn add_nodes_and_bound_pods(generator: &mut Generator, upstream: &Upstream, ours
     for _ in 0..generator.nodes.len() * 2 {
         let node = generator.node_name();
         let pod = generator.pod(Some(node));
-        // Mesos would not launch a pod for which its node has no room.
-        if ours.feasible(typed(&pod)).is_empty() {
+        // Mesos would not launch a pod for which its node has no room. A dry run fills in the requests from the limits.
+        if ours.feasible(typed(&upstream.create(&format!("{}?dryRun=All", pods_of(&pod)), &pod))).is_empty() {
             continue;
         }
         let mut stored = upstream.create(&pods_of(&pod), &pod);

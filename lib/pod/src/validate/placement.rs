@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::metadata::labels;
 use super::syntax::{DNS_LABEL, DNS_SUBDOMAIN, LABEL_VALUE, QUALIFIED_NAME};
 use crate::field::{Check, Field};
+use crate::toleration::decimal_integer;
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
@@ -44,7 +45,7 @@ fn toleration(toleration: &Field) {
         operator.fail("must be Exists when there is no key");
     } else if matches!(operator.text(), "Lt" | "Gt") {
         let value = toleration.get("value");
-        let is_integer = value.text().parse::<i64>().is_ok_and(|number| number.to_string() == value.text());
+        let is_integer = decimal_integer(value.text()).is_some();
         value.fail_if(!is_integer, "must be an integer with no leading zero when operator is Lt or Gt");
     } else {
         toleration.get("value").must_be(&LABEL_VALUE);

@@ -10,8 +10,8 @@
 //! | 3 | `sync` | The core reports the launch, and then that the executor has started the task. |
 //! | 4 | `writes` | The controller decides to bind the pod to its Node, and `cluster/writes.rs` makes the call. |
 //!
-//! Every input ends in `sync`. `status` builds the status of a pod that is pending, or whose kubelet cannot report its
-//! end. `restore` handles pods that have run, though the API server has no record of that.
+//! Every input ends in `sync`. `status` builds the status of a pod that is pending or rejected, or whose kubelet cannot
+//! report its end. `restore` handles pods that have run, though the API server has no record of that.
 
 mod restore;
 pub(super) mod status;
@@ -20,6 +20,7 @@ mod tracked;
 mod watch;
 mod writes;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
@@ -95,10 +96,10 @@ impl PodController {
         std::mem::take(&mut self.events)
     }
 
-    fn emit_event(&mut self, uid: &PodUid, warning: bool, reason: &'static str, message: String) {
+    fn emit_event(&mut self, uid: &PodUid, warning: bool, reason: impl Into<Cow<'static, str>>, message: String) {
         if let Some(tracked) = self.pods.get(uid) {
             let about = InvolvedObject::Pod { name: tracked.pod.full_name(), uid: uid.clone(), field_path: None };
-            self.events.push(Event { about, warning, reason, message });
+            self.events.push(Event { about, warning, reason: reason.into(), message });
         }
     }
 

@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1::{self as api, ContainerStateTerminated, ContainerStatus, Pod, PodCondition};
 use mesolet_contract::ContainerState;
+use mesolet_pod::admission::Rejection;
 use mesolet_proto::v1::TaskState;
 use serde_json::{Value, json};
 
@@ -29,11 +30,29 @@ pub(super) fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition
 
 /// `None` if the pod already has this status.
 pub(super) fn unschedulable(pod: &Pod, message: &str, nominated: Option<&str>) -> Option<Value> {
-    let current_message = condition(pod, "PodScheduled").and_then(|condition| condition.message.as_deref());
+    let current = condition(pod, "PodScheduled");
+    let current_message = current.and_then(|condition| condition.message.as_deref());
     let current_nomination = pod.status.as_ref().and_then(|status| status.nominated_node_name.as_deref());
-    let condition = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
+    let condition = json!({
+        "type": "PodScheduled",
+        "status": "False",
+        "reason": "Unschedulable",
+        "message": message,
+        "observedGeneration": pod.metadata.generation,
+        "lastTransitionTime": current.filter(|it| it.status == "False").and_then(|it| it.last_transition_time.as_ref()),
+    });
     (current_message != Some(message) || current_nomination != nominated)
         .then(|| json!({"conditions": [condition], "nominatedNodeName": nominated}))
+}
+
+pub(super) fn rejected(pod: &Pod, rejection: &Rejection) -> Value {
+    json!({
+        "phase": "Failed",
+        "reason": rejection.reason.to_string(),
+        "message": rejection.status_message(),
+        "startTime": pod.metadata.creation_timestamp,
+        "observedGeneration": pod.metadata.generation,
+    })
 }
 
 pub(super) fn disruption_target(reason: &str, message: &str) -> Value {

@@ -103,7 +103,8 @@ impl PodController {
                 let is_ours =
                     pinned_to.is_some() || (!has_node && spec.scheduler_name.as_ref() == Some(&self.scheduler_name));
                 let backing_off = not_before.is_some_and(|time| now < time);
-                is_ours && !gated && !terminal && !deleting && tracked.bound.is_none() && !backing_off
+                let is_over = terminal || deleting || tracked.bound.is_some() || tracked.rejection.is_some();
+                is_ours && !gated && !is_over && !backing_off
             }
             TaskPhase::Launched { launch, bind_at, kill_at, killed, .. } => {
                 let on_wrong_node = has_node && pinned_to.as_ref() != Some(&launch.agent);
@@ -148,6 +149,8 @@ impl PodController {
             Notice::Pending(uid, ..)
             | Notice::Ended(uid, _)
             | Notice::Nominated(uid, _)
+            | Notice::Rejected(uid, _)
+            | Notice::PreemptedForCritical { victim: uid, .. }
             | Notice::Preempted { victim: uid, .. } => uid,
             Notice::Launched(Launch { task, .. }, _) | Notice::Adopted(Launch { task, .. }) => task.uid(),
             Notice::StatusUpdate(task, _) | Notice::LaunchFailed { task, .. } => task.uid(),
@@ -155,13 +158,16 @@ impl PodController {
         };
         let Some(tracked) = self.pods.get_mut(uid) else { return core.acknowledge_end(uid) };
         match (notice, &mut tracked.task_phase) {
-            (Notice::Pending(_, _, explanation), _) => self.report_unschedulable(uid, explanation.message.clone()),
+            (Notice::Pending(_, _, explanation), _) => self.report_unschedulable(uid, explanation.for_api_server()),
             (Notice::Nominated(_, agent), _) => tracked.nominated.clone_from(agent),
             (Notice::Preempted { by, agent, .. }, _) => {
                 let message = format!("Preempted by pod {by} on node {}", nodes.name(agent).unwrap_or_default());
-                tracked.preemption_message = Some(message.clone());
+                let cause = format!("{}: preempting to accommodate a higher priority pod", self.scheduler_name);
+                tracked.preemption_message = Some(cause);
                 self.emit_event(uid, false, "Preempted", message);
             }
+            (Notice::PreemptedForCritical { .. }, _) => tracked.preempted_for_critical = true,
+            (Notice::Rejected(_, rejection), _) => tracked.rejection = Some(rejection.clone().into()),
             (Notice::Launched(launch, _) | Notice::Adopted(launch), _) if tracked.bound.is_none() => {
                 (tracked.unschedulable_message, tracked.nominated) = (None, None);
                 if let Some(trace) = &mut tracked.trace {

@@ -8,6 +8,7 @@ use mesolet_contract::TaskId;
 use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::trace::Trace;
+use mesolet_pod::admission::Rejection;
 use mesolet_pod::requests::host_ports;
 use mesolet_pod::{PodExt, PodUid};
 use mesolet_podsource::TRACE_START_ANNOTATION;
@@ -45,6 +46,10 @@ pub(super) struct TrackedPod {
     pub(super) nominated: Option<AgentId>,
     /// Set while the pod is to be preempted for one of higher priority.
     pub(super) preemption_message: Option<String>,
+    /// The pod's kubelet is to stop it, for a critical pod that names the node.
+    pub(super) preempted_for_critical: bool,
+    /// The pod does not fit the node that it names, and is to be failed.
+    pub(super) rejection: Option<Box<Rejection>>,
     /// A write showed that the pod no longer exists, but the watch has not shown it yet.
     pub(super) deletion_unobserved: bool,
     pub(super) trace: Option<Trace>,

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::TaskId;
+use mesolet_pod::admission::is_preempted;
 use mesolet_pod::{NamespacedName, PodExt, PodUid};
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
@@ -22,6 +23,10 @@ pub(crate) enum PodWrite {
     Annotate { task: TaskId, agent: AgentId, version: Option<String> },
     /// A strategic merge patch of the status.
     Status(Value),
+    /// The same, with the pod's version as a precondition: it must not be failed if it has been given a task since.
+    Reject { status: Value, version: Option<String> },
+    /// Sets the annotation that has the pod's kubelet stop it for a critical pod.
+    PreemptOnNode,
     /// Deletes a preempted pod with its own grace period. As in kube-scheduler, this bypasses the Eviction API.
     Preempt,
     /// Deletes the pod at once.
@@ -55,6 +60,12 @@ impl PodController {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
         match (write, result) {
             (_, Err(_)) => {}
+            (PodWrite::Reject { .. }, Ok(Some(pod))) => {
+                if let Some(rejection) = tracked.rejection.take() {
+                    self.emit_event(uid, true, rejection.reason.to_string(), rejection.message);
+                }
+                self.store_if_newer(now, core, nodes, pod);
+            }
             (_, Ok(Some(pod))) => self.store_if_newer(now, core, nodes, pod),
             (PodWrite::Bind { node, task, agent }, _) => {
                 tracked.bound.get_or_insert((task, agent));
@@ -64,9 +75,14 @@ impl PodController {
             }
             (PodWrite::Preempt, _) => tracked.preemption_message = None,
             // A patch that returns no pod found none.
-            (PodWrite::ForceDelete | PodWrite::Status(_) | PodWrite::Annotate { .. }, _) => {
-                tracked.deletion_unobserved = true
-            }
+            (
+                PodWrite::ForceDelete
+                | PodWrite::Status(_)
+                | PodWrite::Annotate { .. }
+                | PodWrite::Reject { .. }
+                | PodWrite::PreemptOnNode,
+                _,
+            ) => tracked.deletion_unobserved = true,
         }
         self.sync(now, core, nodes, uid);
     }
@@ -82,6 +98,9 @@ fn needed_write(tracked: &TrackedPod, now: Instant, nodes: &NodeController) -> O
             let is_marked = status::condition(pod, "DisruptionTarget").is_some_and(|found| found.status == "True");
             let condition = status::disruption_target("PreemptionByScheduler", message);
             Some(if is_marked { PodWrite::Preempt } else { PodWrite::Status(json!({"conditions": [condition]})) })
+        }
+        TaskPhase::Launched { .. } if tracked.preempted_for_critical && !deleting && !is_preempted(pod) => {
+            Some(PodWrite::PreemptOnNode)
         }
         TaskPhase::Launched { .. } | TaskPhase::Ended { .. } if tracked.awaits_past_tasks => None,
         // The usual bind: the executor has the task, and waits for the bind.
@@ -108,6 +127,14 @@ fn needed_write(tracked: &TrackedPod, now: Instant, nodes: &NodeController) -> O
             } else {
                 Some(PodWrite::Status(status::never_launched()))
             }
+        }
+        TaskPhase::NoTask { .. }
+            if !is_bound
+                && !terminal
+                && let Some(rejection) = &tracked.rejection =>
+        {
+            let (status, version) = (status::rejected(pod, rejection), pod.metadata.resource_version.clone());
+            (!tracked.awaits_past_tasks).then_some(PodWrite::Reject { status, version })
         }
         TaskPhase::NoTask { .. } if node.is_none() && !is_bound && !deleting && !terminal => {
             let nominated = tracked.nominated.as_ref().and_then(|agent| nodes.name(agent));

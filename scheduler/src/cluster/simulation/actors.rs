@@ -31,7 +31,9 @@ impl Simulation {
             match known.filter(|_| self.api.pods.len() > 3 || self.random.u8(..3) == 0) {
                 Some(uid) => self.api.delete(&uid, self.random.u8(..4) == 0),
                 None => {
-                    spec["containers"] = json!([{"name": "c"}]);
+                    // Those that name a node compete for a host port, so some are rejected.
+                    let ports = (slot == 1).then(|| json!([{"containerPort": 1, "hostPort": 81}]));
+                    spec["containers"] = json!([{"name": "c", "ports": ports}]);
                     spec["nodeName"] = json!((slot == 1).then_some("agent0"));
                     self.api.put_pod(&uid, (**bundle(uid.as_str(), uid.as_str(), json!({}), spec).pod()).clone());
                 }

@@ -9,6 +9,7 @@ use mesolet_contract::TaskId;
 use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
 use mesolet_kubeapi::Watched;
 use mesolet_pod::PodUid;
+use mesolet_pod::admission::PREEMPT_ANNOTATION;
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
@@ -77,7 +78,20 @@ impl FakeApiServer {
             (PodWrite::Annotate { task, agent, version }, Some(pod)) if *version == pod.metadata.resource_version => {
                 return Ok(Some(self.put_pod(uid, annotated(pod, task, agent))));
             }
-            (PodWrite::Bind { .. } | PodWrite::Annotate { .. }, _) => return Err(WriteFailed),
+            (PodWrite::Reject { status, version }, Some(pod)) if *version == pod.metadata.resource_version => {
+                return Ok(self.patch_status(uid, status.clone()));
+            }
+            (PodWrite::PreemptOnNode, Some(pod)) => {
+                let mut pod = pod.clone();
+                pod.metadata.annotations.get_or_insert_default().insert(PREEMPT_ANNOTATION.into(), uid.to_string());
+                return Ok(Some(self.put_pod(uid, pod)));
+            }
+            (
+                PodWrite::Bind { .. } | PodWrite::Annotate { .. } | PodWrite::Reject { .. } | PodWrite::PreemptOnNode,
+                _,
+            ) => {
+                return Err(WriteFailed);
+            }
             (PodWrite::Status(patch), _) => return Ok(self.patch_status(uid, patch.clone())),
             (PodWrite::Preempt, _) => self.delete(uid, false),
             (PodWrite::ForceDelete, _) => self.delete(uid, true),

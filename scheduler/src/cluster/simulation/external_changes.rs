@@ -211,3 +211,17 @@ fn a_stateful_sets_pod_fails_after_its_executors_death_only_once_its_agent_is_sw
         assert!(!simulation.api.pods.contains_key(&uid) || status(&simulation)["phase"] == "Failed");
     }
 }
+
+#[test]
+fn a_pod_that_cannot_run_on_the_node_that_it_names_fails_without_a_task() {
+    for restart_after in 0..8 {
+        let ((mut simulation, _), uid) = (Simulation::with_a_pod(InjectedBug::None), PodUid::new("next").unwrap());
+        let spec = json!({"nodeName": "agent0", "nodeSelector": {"disk": "ssd"}, "containers": [{"name": "c"}]});
+        simulation.api.put_pod(&uid, (**bundle("next", "next", json!({}), spec).pod()).clone());
+        simulation.run_turns(restart_after);
+        simulation.restart_scheduler();
+        simulation.run_timers_and_settle();
+        let pod = &simulation.api.pods[&uid];
+        assert_eq!((bound_task(pod), &json!(pod.status)["reason"]), (None, &json!("NodeAffinity")));
+    }
+}

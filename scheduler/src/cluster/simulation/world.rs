@@ -21,7 +21,7 @@ use crate::cluster::work_queue::WriteFailed;
 use crate::core::tests::launch_config;
 use crate::core::{Action, AgentList, Core, Notice};
 use crate::manifests::{Journal, ManifestController, ManifestKind};
-use crate::{AgentSelector, Policy, PortSet};
+use crate::{AgentSelector, Policy};
 
 /// A deliberate fault in the scheduler, which the checks must detect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,7 +126,7 @@ impl Simulation {
             journal = Journal::decode(no_runs.to_string().as_bytes()).unwrap();
         }
         let unreachable_timeout = (self.bug == InjectedBug::TreatUnreachableAsDead).then_some(Duration::ZERO);
-        let policy = Policy { unmanaged_ports: PortSet::all(), unreachable_timeout, ..Policy::example() };
+        let policy = Policy { unreachable_timeout, ..Policy::example() };
         let (id, interval) = (journal.framework.clone().map(FrameworkId::new), Some(Duration::from_secs(60)));
         let (timeout, sha256) = (Duration::from_secs(60), vec![String::new()]);
         let mut launch_config = launch_config(journal.generation);

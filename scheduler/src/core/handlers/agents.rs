@@ -105,7 +105,10 @@ impl Core {
 
     /// The API server has this Node for the agent.
     pub(crate) fn set_node_object(&mut self, now: Instant, id: &AgentId, node: &Arc<Node>) {
-        if self.agents.get(id).is_some() {
+        if let Some(agent) = self.agents.get(id) {
+            if agent.node_object.as_ref() != Some(node) {
+                self.request_readmission(id);
+            }
             self.placer.set_node_object(&node.name, Some(node.clone()));
             self.out.timers.cancel(&Timer::IdleExecutor(id.clone()));
         }

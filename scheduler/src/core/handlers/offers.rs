@@ -25,6 +25,7 @@ impl Core {
     fn needs_offers(&self) -> bool {
         self.pods.has_waiting()
             || self.growth.requests().next().is_some()
+            || !self.unheld_ports.is_empty()
             || !self.sweeps.due.is_empty()
             || !self.starts.due().is_empty()
     }
@@ -79,6 +80,7 @@ impl Core {
             self.sync_executor_from_offers(now, id, offers);
             self.limit_cpus(id, offers);
         }
+        self.hold_shared_ports(now, &mut cycle);
         self.grow_pods(now, &mut cycle);
         self.place_pods(now, &mut cycle);
         self.launch_sweeps(now, &mut cycle);
@@ -87,7 +89,7 @@ impl Core {
         if self.pods.has_waiting() {
             for (id, offers) in &mut cycle {
                 let Some(agent) = self.agents.get(id) else { continue };
-                offers.retry_soon = agent.blocked == Some(UnschedulableReason::ExecutorStartingOrEnding);
+                offers.retry_soon |= agent.blocked == Some(UnschedulableReason::ExecutorStartingOrEnding);
                 if agent.total.is_none() {
                     self.request_agent_list(now);
                 }
@@ -141,6 +143,7 @@ impl Core {
             gangs: &self.gangs,
             assumed: &self.assumed,
             nominations: &self.nominations,
+            port_conflicts: &self.port_conflicts,
             budgets: &self.budgets,
         };
         OfferPlanner { placer: DryRun::new(&mut self.placer), state }

@@ -78,7 +78,7 @@ impl Core {
 
     pub(in crate::core) fn enqueue(&mut self, now: Instant, uid: &PodUid) {
         let next_revive = self.offers.reviver.next_revive(now);
-        if self.pods.enqueue(now, uid, next_revive, &mut self.out) {
+        if self.admit(now, uid) && self.pods.enqueue(now, uid, next_revive, &mut self.out) {
             self.out.timers.set_no_later_than(Timer::Explain, next_revive + OFFER_TIMEOUT);
             self.request_offers(now);
         }
@@ -129,6 +129,7 @@ impl Core {
     pub(in crate::core) fn handle_nomination_timer(&mut self, now: Instant, agent: &AgentId) {
         // The agent's offers were declined on behalf of the pods that the nomination kept out.
         if self.nominations.handle_timer(now, agent, &self.tasks, &mut self.out) {
+            self.request_readmission(agent);
             self.request_offers(now);
         }
     }

@@ -5,6 +5,7 @@ use std::time::Instant;
 use mesolet_contract::extra::{self, GrowthRequest};
 use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, start, sweep};
 use mesolet_pod::PodUid;
+use mesolet_pod::admission::RejectionReason;
 use mesolet_proto::acl::Acl;
 use mesolet_proto::v1::scheduler::{call, event};
 use mesolet_proto::v1::task_status::{Reason, Source};
@@ -43,6 +44,7 @@ impl Core {
     pub(super) fn add_task(&mut self, task: Task) {
         let uid = task.launch.task.uid().clone();
         self.agents.insert(&task.launch.agent);
+        self.request_readmission(&task.launch.agent);
         self.tasks.insert(task);
         self.sync_placer(&uid);
     }
@@ -58,8 +60,9 @@ impl Core {
             self.growth.forget_agent(agent);
             self.out.notify(Notice::AgentChanged(agent.clone()));
         }
-        // Mesos lifts an offer filter when more is free, but does not track `--unmanaged-ports`.
+        // Mesos lifts an offer filter when more is free, but does not know of undeclared or shared ports.
         if !task.launch.ports.is_empty() {
+            self.track_shared_ports(&task);
             self.request_offers(now);
         }
         Some(task)
@@ -158,6 +161,12 @@ impl Core {
             }
             TaskChange::LaunchFailed(last) => self.handle_failed_launch(now, id, status, last),
             TaskChange::Ended { last, refused } => {
+                let reason = last.summary.as_ref().and_then(|summary| summary.reason.as_ref());
+                if let Some(task) = self.tasks.get(id)
+                    && reason.is_some_and(|reason| *reason == RejectionReason::NodePorts.to_string())
+                {
+                    self.port_conflicts.handle_rejected(now, &agent, &task.launch.ports, &mut self.out);
+                }
                 if refused {
                     self.agents.handle_failed_launch(&agent);
                     new_executor

@@ -1,5 +1,6 @@
 //! A fixture that drives the core call by call, and the builders of events that other tests share.
 
+mod admission;
 mod drains;
 mod gangs;
 mod growth;

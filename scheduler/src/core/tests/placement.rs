@@ -184,6 +184,22 @@ fn extended_resources_are_scalars_of_the_same_name() {
 }
 
 #[test]
+fn extended_resources_and_huge_pages_of_a_node_are_counted_without_mesos() {
+    for (resource, has, wanted) in [("example.com/dongle", "5", "2"), ("hugepages-2Mi", "10Mi", "4Mi")] {
+        let mut cluster = cluster(&[]);
+        set_node(&mut cluster, "a", json!({"status": {"allocatable": {"cpu": "4"}}}), AGENT);
+        set_node(&mut cluster, "b", json!({"status": {"allocatable": {"cpu": "4", resource: has}}}), AGENT);
+        assert_eq!(place(&mut cluster, &requesting(json!({resource: wanted})), 3), "b b -");
+    }
+}
+
+#[test]
+fn a_pod_that_names_its_node_needs_no_extended_resource_that_the_node_lacks() {
+    let container = json!({"name": "c", "resources": {"requests": {"example.com/dongle": "1"}}});
+    assert_eq!(place(&mut cluster(&["a"]), &pod("p", json!({"nodeName": "a", "containers": [container]})), 1), "a");
+}
+
+#[test]
 fn a_daemon_goes_before_older_pods_and_has_a_new_node_to_itself() {
     let named = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["a"]}]});
     let daemon = pod("d", json!({"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [named]}}}}));
