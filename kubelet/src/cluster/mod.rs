@@ -36,6 +36,7 @@ use tokio_util::sync::CancellationToken;
 use self::cache::{ObjectCache, SharedCaches};
 pub(crate) use self::node::NodeStatusInputs;
 pub(crate) use self::objects::ApiObjects;
+use crate::metrics::Metrics;
 use crate::report::ReportStore;
 use crate::sync::WatchExt;
 use crate::{CertificateStatus, KubeletNotice, PodEvent, PodReport, PodReports, Severity, Stage};
@@ -90,7 +91,7 @@ pub(crate) async fn run(
         tokio::join!(node::sync(&state, &cluster, &recorder), mirrors, forward_events(notices, &recorder), writer);
     };
     tokio::select! {
-        () = sync_pods(&node.name, reports.subscribe(), &cluster.client, &finish) => {}
+        () = sync_pods(&node.name, reports.subscribe(), &cluster.client, &state.evictor.metrics, &finish) => {}
         () = background => {}
     }
 }
@@ -115,7 +116,13 @@ async fn forward_events(mut notices: broadcast::Receiver<KubeletNotice>, recorde
 }
 
 /// Runs one writer for each pod. Once `finish` is cancelled, it waits for their last writes and returns.
-async fn sync_pods(node_name: &str, mut reports: PodReports, client: &Client, finish: &CancellationToken) {
+async fn sync_pods(
+    node_name: &str,
+    mut reports: PodReports,
+    client: &Client,
+    metrics: &Metrics,
+    finish: &CancellationToken,
+) {
     let mut senders: BTreeMap<PodUid, watch::Sender<Arc<PodReport>>> = BTreeMap::new();
     let mut writers = FuturesUnordered::new();
     loop {
@@ -130,7 +137,7 @@ async fn sync_pods(node_name: &str, mut reports: PodReports, client: &Client, fi
             let source = report.source;
             writers.push(async move {
                 match source {
-                    Source::ApiServer => status::sync(client, latest).await,
+                    Source::ApiServer => status::sync(client, metrics, latest).await,
                     _ => mirror::sync(node_name, client, latest).await,
                 }
             });

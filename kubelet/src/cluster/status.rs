@@ -1,7 +1,7 @@
 //! Writes a pod's status to the API server, and finishes its deletion. Only the latest report is ever written.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{Pod, PodCondition, PodStatus};
 use kube::Client;
@@ -12,6 +12,8 @@ use serde_json::{Map, Value, json};
 use tokio::sync::watch;
 
 use crate::api_pod::is_terminal;
+use crate::metrics::Metrics;
+use crate::metrics::families::POD_STATUS_SYNC_DURATION;
 use crate::{PodReport, Stage, resize};
 
 /// A pending pod changes many times in quick succession, so each change waits this long to be merged with the next.
@@ -33,17 +35,22 @@ const DETAIL_FIELDS: [&str; 9] = [
 
 pub(super) type LatestReport = watch::Receiver<Arc<PodReport>>;
 
-pub(super) async fn sync(client: &Client, mut latest: LatestReport) {
+pub(super) async fn sync(client: &Client, metrics: &Metrics, mut latest: LatestReport) {
     let first = latest.borrow().pod.clone();
     // If the pod was already terminal when this kubelet first saw it, keep the stored status: this kubelet may no
     // longer know how the containers exited.
     let writes_status = !is_terminal(&first);
     let (mut stored, mut retry) = (ApiServerPod::new(first), WriteRetry::default());
+    let mut changed_at = Instant::now();
     loop {
         let report = debounced(&mut latest).await;
         stored.observe(&report.pod);
         let write = async {
+            let version = resource_version_number(&*stored.pod);
             let exists = !writes_status || stored.write(client, &report.status).await?;
+            if resource_version_number(&*stored.pod) != version {
+                metrics.observe(&POD_STATUS_SYNC_DURATION, &[], changed_at.elapsed());
+            }
             let finished = report.stage >= Stage::Released && stored.pod.metadata.deletion_timestamp.is_some();
             if exists && finished && stored.pod.metadata.deletion_grace_period_seconds != Some(0) {
                 pods::delete(client, &report.pod.full_name(), &report.uid, Some(0)).await?;
@@ -53,7 +60,8 @@ pub(super) async fn sync(client: &Client, mut latest: LatestReport) {
         match retry.back_off_on_error(&report, "write its status", write.await).await {
             Some(true) => return,
             Some(false) if latest.changed().await.is_err() => return,
-            _ => {}
+            Some(false) => changed_at = Instant::now(),
+            None => {}
         }
     }
 }

@@ -79,6 +79,11 @@ pub(crate) const STARTED_CONTAINERS: Family =
     counter("kubelet_started_containers_total", "Attempts to start a container.");
 pub(crate) const STARTED_CONTAINERS_ERRORS: Family =
     counter("kubelet_started_containers_errors_total", "Attempts to start a container that failed.");
+pub(crate) const RESIZE_DURATION: Family = histogram(
+    "kubelet_pod_resize_duration_milliseconds",
+    &[10., 50., 100., 500., 1e3, 2e3, 5e3, 1e4, 2e4, 3e4, 6e4, 12e4, 3e5, 6e5],
+    "How long it took to apply a resize to a pod's containers and cgroup.",
+);
 pub(crate) const ADMISSION_REJECTIONS: Family =
     counter("kubelet_admission_rejections_total", "Pods that the node rejected.");
 pub(crate) const EVICTIONS: Family = counter("kubelet_evictions", "Pods that the node evicted.");

@@ -27,6 +27,7 @@ pub(super) struct PodMetrics {
     /// Each action in progress holds a clone.
     actions: Arc<()>,
     has_acted: bool,
+    resizing_since: Option<Instant>,
     /// `None` for an adopted pod, and once all of the pod's containers run.
     start: Option<PodStart>,
 }
@@ -53,6 +54,7 @@ impl PodMetrics {
             sync: Some((arrived, "create")),
             actions: Arc::default(),
             has_acted: false,
+            resizing_since: None,
             start: (!is_adopted).then(PodStart::default),
         }
     }
@@ -79,6 +81,9 @@ impl PodMetrics {
     }
 
     pub(super) fn handle_action(&mut self, action: &Action) {
+        if let Action::Resize { .. } = action {
+            self.resizing_since = Some(Instant::now());
+        }
         if let (Action::Pull { container }, Some(start)) = (action, &mut self.start) {
             start.pulling.insert(container.clone());
             start.pulling_since.get_or_insert_with(Instant::now);
@@ -96,8 +101,12 @@ impl PodMetrics {
             Input::Admitted(Err(error)) => {
                 self.metrics.increment(&ADMISSION_REJECTIONS, &[("reason", rejection_label(error.reason.as_str()))]);
             }
-            Input::SandboxRan(result) => {
-                self.count_sandbox(result.is_ok(), pod);
+            Input::SandboxRan(result) => self.count_sandbox(result.is_ok(), pod),
+            Input::Resized(resized) => {
+                if let Some(since) = self.resizing_since.take() {
+                    let (success, millis) = (resized.result.is_ok().to_string(), since.elapsed().as_secs_f64() * 1e3);
+                    self.metrics.observe_value(&RESIZE_DURATION, &[("success", &success)], millis);
+                }
             }
             Input::Pulled { container, result, .. } => {
                 if let Some(start) = &mut self.start {
