@@ -7,6 +7,7 @@ use mesolet_config::KubeletConfig;
 use mesolet_pod::requests::{self, CPU, MEMORY};
 use mesolet_pod::{PodExt, is_sidecar, selector, standard_node_labels, support};
 use mesolet_podsource::Source;
+use mesolet_runtime::Runtime;
 use tokio::sync::watch;
 
 use crate::pod_error::{PodError, Reason};
@@ -24,6 +25,7 @@ pub(crate) struct Admitter {
     pub(crate) policy: NodePolicy,
     pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(crate) machine: watch::Receiver<MachineInfo>,
+    pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) check_pressure: PressureCheck,
 }
 
@@ -63,6 +65,9 @@ impl Admitter {
         let allowed = spec::admit(pod, source, is_scheduled, &settings.admission);
         if allowed.is_err() || adopted || from_api_server && api_pod::is_terminal(pod) {
             return decided(allowed);
+        }
+        if let Err(error) = spec::check_runtime_features(pod, &self.runtime.features()) {
+            return decided(Err(error));
         }
         // Init containers that are not sidecars run one at a time, so they do not count.
         let count = pod.containers().len() + pod.init_containers().iter().filter(|init| is_sidecar(init)).count();

@@ -124,7 +124,14 @@ impl Kubelet {
         });
         let (settings, machine, shared_evictor) = (deps.settings.clone(), deps.machine.clone(), evictor.clone());
         let check_pressure = Box::new(move |pod: &_| shared_evictor.admit(pod));
-        let admitter = Admitter { node_name: deps.node.name.clone(), policy, settings, machine, check_pressure };
+        let admitter = Admitter {
+            node_name: deps.node.name.clone(),
+            policy,
+            settings,
+            machine,
+            runtime: deps.runtime.clone(),
+            check_pressure,
+        };
         let pods = PodLoop::new(deps.clone(), admitter, sources).await?;
         let (mode, orphans_removed) = (watch::Sender::new(Mode::Run), pods.orphans_removed.clone());
         let grants = watch::Sender::default();

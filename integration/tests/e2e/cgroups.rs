@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mesolet_integration::{Container, Machine, Signal, on_both_runtimes, pod, uses_systemd, wait_for};
+use mesolet_integration::{Container, Kubelet, Machine, Signal, on_both_runtimes, pod, uses_systemd, wait_for};
 use serde_json::json;
 
 on_both_runtimes!(
@@ -70,6 +70,29 @@ fn oom_score(container: &Container) -> i32 {
     fs::read_to_string(format!("/proc/{}/oom_score_adj", container.pid)).unwrap().trim().parse().unwrap()
 }
 
+/// The virtual machine of `make test-cgroup-v2` has huge pages. On a machine without, the pod must be rejected.
+fn check_huge_pages(machine: &Machine, kubelet: &Kubelet<'_>) {
+    let container = json!({
+        "resources": {"limits": {"memory": "64Mi", "hugepages-2Mi": "4Mi"}},
+        "volumeMounts": [{"name": "v", "mountPath": "/v"}],
+    });
+    kubelet.add(
+        "huge",
+        json!({"containers": [container], "volumes": [{"name": "v", "emptyDir": {"medium": "HugePages"}}]}),
+    );
+    if fs::read_to_string("/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages").unwrap().trim() == "0" {
+        kubelet.wait_for_status("huge", "/reason", "OutOfhugepages-2Mi");
+        return kubelet.remove("huge");
+    }
+    kubelet.wait_for_status("huge", "/phase", "Running");
+    let huge = machine.wait_for_container("huge-node1", "main");
+    let limit = |container| Cgroup::of(container).parent().read("hugetlb.2MB.limit_in_bytes", "hugetlb.2MB.max");
+    let other = machine.wait_for_container("unlimited-node1", "main");
+    assert_eq!([limit(&huge), limit(&other)], [(4 * MIB).to_string(), "0".to_owned()]);
+    machine.exec(&huge, "fallocate -l 4194304 /v/a && ! fallocate -l 2097152 /v/b").success();
+    kubelet.remove("huge");
+}
+
 fn cgroups_follow_each_pods_resources_and_qos_class(machine: &Machine) {
     let flags = ["--pods-memory-ceiling=512Mi", "--cpu-cfs-quota-period=50ms", "--pod-max-pids=200"];
     let kubelet = machine.start_kubelet(&flags);
@@ -108,6 +131,8 @@ fn cgroups_follow_each_pods_resources_and_qos_class(machine: &Machine) {
         burst.wait_for_weight(256, 10);
         unlimited.wait_for_weight(2, 1);
     });
+
+    machine.check("a pod gets the huge pages that it requests, and no others", || check_huge_pages(machine, &kubelet));
 
     let (tree, burstable, best_effort) = (guaranteed.parent(), burst.parent(), unlimited.parent());
     machine.check("each QoS class has a cgroup below the pods' root", || {

@@ -267,6 +267,7 @@ impl StatusWriter<'_> {
         let (state, machine, runtime) = (self.state, self.state.machine.current(), self.state.runtime.info());
         let reports_disk_and_addresses = state.policy.report_disk_and_addresses;
         let disk = nix::sys::statvfs::statvfs(state.node.root_dir()).ok().filter(|_| reports_disk_and_addresses);
+        let (huge_pages, features) = (crate::huge_pages::capacity(), state.runtime.features());
         let [capacity, allocatable] = [machine.capacity, machine.allocatable].map(|amounts| {
             let mut list = BTreeMap::from([
                 ("cpu", Quantity::from_milli(amounts.cpus.0).to_string()),
@@ -274,12 +275,20 @@ impl StatusWriter<'_> {
                 ("pods", admission::pod_capacity(&machine, &state.settings.current()).to_string()),
             ]);
             list.extend(disk.map(|disk| ("ephemeral-storage", (disk.blocks() * disk.fragment_size()).to_string())));
+            list.extend(huge_pages.iter().map(|(name, total)| (name.as_str(), total.to_string())));
             list
         });
         let read = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
         let release = read("/etc/os-release");
         let os_image = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Linux");
+        let handlers = Vec::from_iter(features.handlers.iter().map(|(name, handler)| {
+            let (recursive, users) = (handler.recursive_read_only_mounts, handler.user_namespaces);
+            json!({"name": name, "features": {"recursiveReadOnlyMounts": recursive, "userNamespaces": users}})
+        }));
         let mut status = json!({
+            // A null removes what an earlier runtime reported.
+            "features": features.supplemental_groups_policy.then(|| json!({"supplementalGroupsPolicy": true})),
+            "runtimeHandlers": (!handlers.is_empty()).then_some(handlers),
             "capacity": capacity,
             "allocatable": allocatable,
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self.cluster.parts.kubelet_port}},

@@ -234,6 +234,12 @@ fn users_capabilities_and_limits_follow_cri(machine: &Machine) {
         let limits = "cd /sys/fs/cgroup; cat memory.max cpu.max memory/memory.limit_in_bytes cpu/cpu.cfs_quota_us \
                       cpu/cpu.cfs_period_us 2>/dev/null | xargs";
         assert_eq!(driver.exec(&limited, limits), "67108864 50000 100000\n");
+        for (memory, quota) in [(128 << 20, 80_000), (32 << 20, 20_000)] {
+            let cpu_quota = Some(CpuQuota { quota_micros: quota, period_micros: 100_000 });
+            let resized = Resources { cpu_shares: 10, cpu_quota, memory_limit: Some(Bytes(memory)), ..<_>::default() };
+            driver.ok(driver.runtime.update_container(&limited, &resized));
+            assert_eq!(driver.exec(&limited, limits), format!("{memory} {quota} 100000\n"));
+        }
         // A machine that forbids a negative score leaves the runtime's own.
         let inherited = fs::read_to_string("/proc/self/oom_score_adj").unwrap();
         let score = driver.exec(&limited, "cat /proc/1/oom_score_adj");

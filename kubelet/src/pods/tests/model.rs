@@ -81,6 +81,7 @@ impl Model {
             policy: NodePolicy::default(),
             settings: watch::channel(Arc::new(testing::settings(&[("max-pods", &MAX_PODS.to_string())]))).1,
             machine: watch::channel(MachineInfo::default()).1,
+            runtime: Arc::new(mesolet_runtime::fake::FakeRuntime::default()),
             check_pressure: Box::new(|_| Ok(())),
         };
         let (tasks, workers, in_limits, may_remove_orphans) = Default::default();

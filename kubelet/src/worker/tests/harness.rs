@@ -204,7 +204,14 @@ impl TestNode {
             crashes: Arc::new(Crashes::read(node.root_dir())),
         });
         let check_pressure = Box::new(|_: &Pod| Ok(()));
-        let admitter = Admitter { node_name: node.name.clone(), policy, settings, machine, check_pressure };
+        let admitter = Admitter {
+            node_name: node.name.clone(),
+            policy,
+            settings,
+            machine,
+            runtime: deps.runtime.clone(),
+            check_pressure,
+        };
         let pods = PodLoop::new(deps.clone(), admitter, sources).await.unwrap();
         let ((send_update, updates), (evict, evictions)) = (mpsc::channel(1), mpsc::channel(1));
         let mode = watch::Sender::new(Mode::Run);
