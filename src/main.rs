@@ -12,6 +12,7 @@ mod kubelet;
 mod local;
 mod logging;
 mod manual;
+mod node;
 mod node_flags;
 mod nss;
 mod operator;
@@ -51,6 +52,9 @@ enum Command {
     Status(Box<status::Options>),
     /// Say why a pod is not running, and what would fix it
     Why(Box<why::Options>),
+    /// Act on one Node of a cluster
+    #[command(subcommand)]
+    Node(node::Command),
     /// Remove the framework for good, with its tasks, reservations, volumes and Nodes
     Teardown(Box<teardown::Options>),
     /// Check a node, or a cluster from the scheduler's machine, and say how to mend each fault. Exits with 1 on a failure
@@ -79,7 +83,7 @@ fn main() -> ExitCode {
         return code;
     }
     let (cli, matches) = flags::parse::<Cli>();
-    let is_quiet = matches!(cli.command, Command::Run(_) | Command::Doctor(_));
+    let is_quiet = matches!(cli.command, Command::Run(_) | Command::Doctor(_) | Command::Node(_));
     cli.logging.install(if is_quiet { LevelFilter::WARN } else { LevelFilter::INFO });
     // No thread exists yet: a command that needs an async runtime starts its own.
     let result: anyhow::Result<ExitCode> = match cli.command {
@@ -87,6 +91,7 @@ fn main() -> ExitCode {
         Command::Scheduler(options) => scheduler::run(*options, &matches),
         Command::Status(options) => block_on(status::run(*options)),
         Command::Why(options) => block_on(why::run(*options)),
+        Command::Node(command) => block_on(node::run(command)),
         Command::Teardown(options) => block_on(teardown::run(*options)),
         Command::Check(options) => check::run(options),
         Command::Doctor(options) => doctor::run(*options, &matches),

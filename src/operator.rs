@@ -1,14 +1,15 @@
-//! What `status`, `why` and `teardown` share: the flags by which they find the scheduler.
+//! What `status`, `why`, `node` and `teardown` share: the flags by which they find the cluster and the scheduler.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use mesolet_console::{ClientError, ConsoleClient, Login, Password, leader};
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_scheduler::LeaderRecord;
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:10251";
+const MAX_NAME_LENGTH: usize = 253;
 
 #[derive(clap::Args)]
 #[group(id = "operator-target")]
@@ -62,8 +63,16 @@ impl Cluster {
     }
 }
 
+/// The name of an object or a namespace.
+pub(crate) fn parse_name(text: &str) -> anyhow::Result<String> {
+    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
+    let valid = text.starts_with(char::is_alphanumeric) && text.len() <= MAX_NAME_LENGTH && text.chars().all(allowed);
+    ensure!(valid, "a name is made of lower-case letters, digits, - and .");
+    Ok(text.to_owned())
+}
+
 /// If `KUBECONFIG` lists several files, the first that exists.
-fn default_kubeconfig() -> Option<PathBuf> {
+pub(crate) fn default_kubeconfig() -> Option<PathBuf> {
     match env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
         Some(list) => env::split_paths(&list).find(|path| path.exists()).or(Some(list.into())),
         None => Some(env::home_dir()?.join(".kube/config")).filter(|path| path.exists()),

@@ -143,7 +143,8 @@ fn summary(overview: &Overview, rollout: BTreeMap<String, usize>) -> Vec<Row> {
         field("Memory", plain(shares(resources.mem, memory))),
     ];
     if rollout.keys().any(|state| state != "current" && state != "unknown") {
-        rows.push(field("Upgrade", (Style::Warning, format_counts(&rollout))));
+        let advice = if rollout.contains_key("needsRestart") { "; see `mesolet node restart`" } else { "" };
+        rows.push(field("Upgrade", (Style::Warning, format_counts(&rollout) + advice)));
     }
     rows.extend(overview.problem.clone().map(|problem| field("Warning", (Style::Warning, problem))));
     rows

@@ -3,16 +3,13 @@
 use std::io;
 use std::process::ExitCode;
 
-use anyhow::ensure;
 use jiff::Timestamp;
 use mesolet_console::report::{Diagnosis, TimelineEntry, WhyReport};
 use mesolet_pod::NamespacedName;
 
 use crate::flags::Format;
-use crate::operator::Target;
+use crate::operator::{Target, parse_name};
 use crate::output::{self, Row, Style, age, columns, field, plain, table};
-
-const MAX_NAME_LENGTH: usize = 253;
 
 #[derive(clap::Args)]
 #[group(id = "why")]
@@ -28,13 +25,6 @@ pub(crate) struct Options {
     output: Format,
     #[command(flatten)]
     target: Target,
-}
-
-fn parse_name(text: &str) -> anyhow::Result<String> {
-    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
-    let valid = text.starts_with(char::is_alphanumeric) && text.len() <= MAX_NAME_LENGTH && text.chars().all(allowed);
-    ensure!(valid, "a name is made of lower-case letters, digits, - and .");
-    Ok(text.to_owned())
 }
 
 /// Also accepts `pod/NAME`, as `kubectl get -o name` prints it.

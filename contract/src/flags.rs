@@ -102,7 +102,9 @@ impl UpgradedArgs {
         merged.retain(|name, _| is_fixed(name));
         merged.extend(wanted.clone().into_iter().filter(|(name, _)| !is_fixed(name)));
 
-        let differs = |name: &String, other: &ArgsByFlag| normalize(name, &current) != normalize(name, other);
+        let differs = |name: &String, other: &ArgsByFlag| {
+            current.get(name) != other.get(name) && normalize(name, &current) != normalize(name, other)
+        };
         // The port is given to each executor at its launch, and is not among `wanted`.
         let is_port = |name: &str| [KUBELET_PORT, FIXED_KUBELET_PORT].contains(&name);
         let unchangeable = fixed.iter().filter(|name| !is_port(name) && differs(name, &wanted));

@@ -55,9 +55,9 @@ impl Program {
             Self::Fetched { executor, helpers, cache } => {
                 let mut sums = String::new();
                 let helpers = helpers.iter().map(|(name, artifact)| (name.as_str(), artifact));
-                for (name, Artifact { url, sha256 }) in [(NAME, executor)].into_iter().chain(helpers) {
-                    sums += &format!("{sha256}  {name}\n");
-                    let (value, output_file, cache) = (url.clone(), Some(name.to_owned()), Some(*cache));
+                for (name, artifact) in [(NAME, executor)].into_iter().chain(helpers) {
+                    sums += &checksum_line(name, artifact);
+                    let (value, output_file, cache) = (artifact.url.clone(), Some(name.to_owned()), Some(*cache));
                     uris.push(Uri { value, output_file, cache, executable: Some(true), extract: Some(false) });
                 }
                 ("/bin/sh", vec!["sh".to_owned(), "-c".to_owned(), hash_check_script(), NAME.to_owned(), sums])
@@ -73,12 +73,24 @@ impl Program {
         }
     }
 
+    /// The helpers that an executor with this `command` has not fetched, or has fetched with another hash.
+    pub fn helpers_missing_from<'a>(&'a self, command: &CommandInfo) -> Vec<&'a str> {
+        let Self::Fetched { helpers, .. } = self else { return Vec::new() };
+        let is_checked = |line: String| command.arguments.iter().any(|arg| arg.contains(&line));
+        let missing = helpers.iter().filter(|(name, artifact)| !is_checked(checksum_line(name, artifact)));
+        missing.map(|(name, _)| name.as_str()).collect()
+    }
+
     /// Turn the fetcher's cache off after a failed launch, since it keeps a bad download until its agent restarts.
     pub fn set_cache(&mut self, usable: bool) {
         if let Self::Fetched { cache, .. } = self {
             *cache = usable;
         }
     }
+}
+
+fn checksum_line(name: &str, artifact: &Artifact) -> String {
+    format!("{}  {name}\n", artifact.sha256)
 }
 
 /// The script's first argument is the list for `sha256sum -c`, and the others are mesolet's.
@@ -120,6 +132,13 @@ mod tests {
             helpers: [("helper".into(), artifact(helper))].into(),
             cache: true,
         }
+    }
+
+    #[test]
+    fn a_helper_is_missing_from_a_command_that_checks_another_hash() {
+        let command = fetched("old", "helper").command([]);
+        assert_eq!(fetched("new", "helper").helpers_missing_from(&command), [""; 0]);
+        assert_eq!(fetched("old", "newer").helpers_missing_from(&command), ["helper"]);
     }
 
     #[test]

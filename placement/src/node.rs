@@ -67,6 +67,10 @@ impl fmt::Display for Taint {
 }
 
 impl Node {
+    pub fn is_cordoned(&self) -> bool {
+        self.cordoned
+    }
+
     /// The node of an agent for which there is no Node object.
     pub fn without_object(name: String, labels: &Labels) -> Self {
         Self { name, labels: NodeLabels::new(labels), ..Self::default() }

@@ -18,6 +18,7 @@
 //! | `log`, `error` | Log lines for the core's notices, warnings that are logged once, and fatal errors. |
 //! | [`inspect`] | Snapshots, history and metrics of a running service, for the console. |
 //! | [`one_shot`] | A framework that lasts only as long as its pods, for `mesolet run`. |
+//! | [`restart`] | Draining a Node and replacing its executor. |
 //! | [`teardown`] | Removing a framework for good. |
 
 mod acls;
@@ -44,7 +45,7 @@ pub use mesolet_placement::{Scoring, Strategy, Weights};
 pub use self::acls::MissingAcls;
 pub use self::artifacts::{ExecutorProvider, ExecutorSource};
 pub use self::cluster::{AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector};
-pub use self::cluster::{FRAMEWORK_ID, VolumeOptions, missing_permissions};
+pub use self::cluster::{FRAMEWORK_ID, VolumeOptions, missing_permissions, restart};
 pub use self::core::PlacementHarness;
 pub use self::driver::DriverError;
 pub use self::error::{Error, JournalError};

@@ -49,6 +49,7 @@ pub(crate) fn log_notice(notice: &Notice) {
             let detail = detail.as_deref().map(|detail| format!(": {}", printable(detail))).unwrap_or_default();
             match state {
                 RolloutState::Current => info!(%node, "the executor is up to date{detail}"),
+                RolloutState::NeedsRestart => warn!(%node, "the executor needs a restart{detail}"),
                 RolloutState::RolledBack => warn!(%node, "the executor's upgrade has failed{detail}"),
                 _ => warn!(%node, "the executor is not upgraded{detail}"),
             }

@@ -122,8 +122,7 @@ impl UpgradeStateMachine {
         let (flags, needs_fetch) = (UpgradedArgs::new(&self.args, &args), !sha256.iter().any(|it| it == own_sha256));
         let startup_flags = self.startup_settings.as_ref().unwrap_or(&settings).flags.clone();
         if !needs_fetch && !flags.differ && startup_flags == settings.flags {
-            let note = format!("it keeps its own {} until it exits", flags.unchangeable.join(", "));
-            return response(UpgradeState::Current, (!flags.unchangeable.is_empty()).then_some(&note));
+            return response(UpgradeState::Current, None);
         } else if !begin {
             return response(UpgradeState::Outdated, None);
         } else if status.not_ready_reason.is_some() {

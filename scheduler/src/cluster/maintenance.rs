@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{DeleteParams, EvictParams, ListParams, Patch, PatchParams, Preconditions};
+use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::{explain, is_conflict_or_not_found, status_code};
 use mesolet_proto::acl::Acl;
@@ -26,8 +26,9 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
+use super::eviction::{evict, stays_in_drain};
 use super::nodes::object::{MAINTENANCE, ObservedNode};
-use super::pods::status::{is_controlled_by, is_deleting, is_mirror, is_terminal};
+use super::pods::status::{is_deleting, is_terminal};
 use crate::MissingAcls;
 use crate::log::LastWarning;
 
@@ -238,14 +239,10 @@ impl Drainer {
         let on_node = ListParams::default().fields(&format!("spec.nodeName={name}")).match_any();
         let mut is_drained = true;
         for pod in Api::<Pod>::all(self.client.clone()).list(&on_node).await?.into_iter().filter(is_evictable) {
-            let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
-            let delete_options = Some(DeleteParams { preconditions, ..<_>::default() });
-            let params = EvictParams { delete_options, ..<_>::default() };
-            let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
             let task = pod.annotations().get(mesolet_contract::annotations::TASK_ID);
             let full_name = mesolet_pod::PodExt::full_name(&pod);
-            match pods.evict(&pod.name_any(), &params).await {
-                Ok(_) => info!(node = name, pod = %full_name, task, "evicted for maintenance"),
+            match evict(&self.client, &pod).await {
+                Ok(()) => info!(node = name, pod = %full_name, task, "evicted for maintenance"),
                 Err(error) if is_conflict_or_not_found(&error) => {}
                 Err(error) => {
                     is_drained = false;
@@ -300,9 +297,8 @@ fn cordon_reason(agent: &Agent, schedule: &Schedule, now: Duration, lead_time: D
     }
 }
 
-/// As for `kubectl drain`: a DaemonSet's pod or a static pod would only be created again.
 fn is_evictable(pod: &Pod) -> bool {
-    !(is_deleting(pod) || is_terminal(pod) || is_mirror(pod) || is_controlled_by(pod, "DaemonSet"))
+    !(is_deleting(pod) || is_terminal(pod) || stays_in_drain(pod))
 }
 
 #[cfg(test)]

@@ -16,9 +16,12 @@
 //! | `provisioner` | Provisions Mesos persistent volumes for claims. |
 //! | `role_change` | Refuses a `--role` that would put volumes out of reach. |
 //! | `maintenance` | Cordons and drains Nodes for Mesos's maintenance. |
+//! | `restart` | `mesolet node restart`. It runs in the operator's process. |
+//! | `eviction` | Which pods a drain evicts, and the call that evicts one. |
 //! | `simulation` | Tests the controllers and the core together, under seeded faults. |
 
 mod config_map;
+mod eviction;
 mod identity;
 mod maintenance;
 mod nodes;
@@ -27,6 +30,7 @@ mod past_tasks;
 mod permissions;
 mod pods;
 mod provisioner;
+pub mod restart;
 pub(crate) mod role_change;
 mod selector;
 #[cfg(test)]
@@ -259,6 +263,7 @@ impl Cluster {
 
     pub(crate) fn handle_timeout(&mut self, now: Instant, core: &mut Core) {
         self.nodes.handle_timeout(now, core);
+        self.nodes.restart_drained(core, |node| self.pods.is_drained(node));
         self.pods.handle_timeout(now, core, &self.nodes);
     }
 

@@ -75,7 +75,7 @@ pub(super) struct Executor {
     /// Its agent has been drained, and runs no task until this executor has exited.
     pub(super) draining: bool,
     /// It has been told to exit, though it may have pods.
-    exiting: bool,
+    pub(super) exiting: bool,
     /// Why its last request for certificates was refused.
     certificate_refusal: Option<Box<str>>,
     shutdown_sent: bool,

@@ -23,7 +23,7 @@
 //! | `growth` | The extra tasks of pods that were resized. |
 //! | `port_conflicts` | Host ports on which a node has found another program. |
 //! | `explain` | When to work out why pods are pending. |
-//! | `rollout` | Upgrades of running executors. |
+//! | `rollout`, `fixed_settings` | Upgrades of running executors, and the settings that only a restart changes. |
 //! | `starts` | Giving an executor to each Node that has none. |
 //! | `sweeps` | Cleaning an agent up after its executor has died. |
 //! | `outbox`, `timers` | What the core puts out: calls, notices and deadlines. |
@@ -33,6 +33,7 @@
 mod agents;
 mod assumed;
 mod explain;
+mod fixed_settings;
 mod gangs;
 mod growth;
 mod handlers;

@@ -240,6 +240,8 @@ pub(crate) struct Termination {
 pub(crate) enum RolloutState {
     Unknown,
     Current,
+    /// Upgraded as far as it can be. It keeps some setting until it exits.
+    NeedsRestart,
     /// Outdated, and waiting for its turn to upgrade.
     Waiting,
     Upgrading,

@@ -47,6 +47,8 @@ struct ExecutorUpgrade {
     node: String,
     state: RolloutState,
     detail: Option<String>,
+    /// The settings that no upgrade can change, and that differ from the scheduler's.
+    outdated_settings: Vec<String>,
     /// The version and hash that the executor reports.
     program: Option<(String, String)>,
     /// The upgrade in progress was started by this scheduler.
@@ -92,16 +94,30 @@ impl RolloutController {
         self.not_before = Some(now + DISCOVERY_DELAY);
     }
 
-    /// Begins to query an executor that can receive messages, unless it is being queried already.
-    pub(super) fn track(&mut self, now: Instant, agent: &AgentId, executor: &ExecutorId, node: &str, out: &mut Outbox) {
-        if self.executors.contains_key(agent) {
-            return;
-        }
+    pub(super) fn awaits_restart(&self, agent: &AgentId, wanted: &LaunchConfig) -> bool {
+        let needs_restart = self.executors.get(agent).is_some_and(|it| it.state == RolloutState::NeedsRestart);
+        needs_restart && self.halt_cause(wanted).is_none()
+    }
+
+    pub(super) fn is_tracking(&self, agent: &AgentId) -> bool {
+        self.executors.contains_key(agent)
+    }
+
+    /// Begins to query an executor that can receive messages.
+    pub(super) fn track(
+        &mut self,
+        now: Instant,
+        agent: &AgentId,
+        (executor, node): (&ExecutorId, &str),
+        outdated_settings: Vec<String>,
+        out: &mut Outbox,
+    ) {
         let upgrade = ExecutorUpgrade {
             executor: executor.clone(),
             node: node.to_owned(),
             state: RolloutState::Unknown,
             detail: None,
+            outdated_settings,
             program: None,
             started_here: false,
             last_contact: now,
@@ -161,6 +177,10 @@ impl RolloutController {
         upgrade.last_contact = now;
         upgrade.program = Some((truncate(&answer.version), truncate(&answer.sha256)));
         let state = match (answer.state, upgrade.state) {
+            (UpgradeState::Current, _) if !upgrade.outdated_settings.is_empty() => {
+                let detail = format!("it keeps its own {} until it exits", upgrade.outdated_settings.join(", "));
+                return self.transition(now, agent, (RolloutState::NeedsRestart, Some(detail)), out);
+            }
             (UpgradeState::Current, _) => RolloutState::Current,
             // These answer a query from before the upgrade was started, or from before it was blocked.
             (UpgradeState::Outdated, _) if upgrade.started_here => return,
@@ -180,7 +200,8 @@ impl RolloutController {
         if std::mem::replace(&mut upgrade.state, state) == state {
             return;
         }
-        let succeeded = std::mem::take(&mut upgrade.started_here) && state == RolloutState::Current;
+        let succeeded = std::mem::take(&mut upgrade.started_here)
+            && matches!(state, RolloutState::Current | RolloutState::NeedsRestart);
         upgrade.query_backoff = match state {
             RolloutState::Unknown => UNKNOWN_QUERY_BACKOFF,
             _ if succeeded => UPGRADED_QUERY_BACKOFF,
@@ -193,7 +214,7 @@ impl RolloutController {
                 (upgrade.blocked_backoff.next_delay(), is_new_cause)
             }
             RolloutState::Waiting => (IDLE_QUERY_INTERVAL, false),
-            RolloutState::Current => (upgrade.query_backoff.next_delay(), succeeded || detail.is_some()),
+            RolloutState::Current => (upgrade.query_backoff.next_delay(), succeeded),
             _ => (upgrade.query_backoff.next_delay(), true),
         };
         self.any_succeeded |= succeeded;

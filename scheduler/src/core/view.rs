@@ -13,8 +13,7 @@ use mesolet_proto::resources::{CPUS, DISK, MEM, Resources};
 use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId, TaskState};
 use serde::{Serialize, Serializer};
 
-use super::resources::KUBELET_PORT_FLAG;
-use super::{Core, NotReady, RolloutState};
+use super::{Core, NotReady, RolloutState, fixed_settings};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct View {
@@ -225,7 +224,6 @@ impl Core {
     pub(crate) fn executor_identity(&self, id: &AgentId) -> Option<ExecutorIdentity> {
         let agent = self.agents.get(id).filter(|agent| agent.node_object.is_some())?;
         let (listing, executor) = (agent.listing.as_ref()?, agent.executor.as_ref()?);
-        let arguments = executor.info.unpack().command?.arguments;
         Some(ExecutorIdentity {
             node: agent.node.name.clone(),
             hostname: listing.hostname.clone(),
@@ -233,7 +231,7 @@ impl Core {
             agent_port: listing.port,
             framework: self.framework.clone()?,
             executor: executor.id.clone(),
-            kubelet_port: arguments.iter().find_map(|arg| arg.strip_prefix(KUBELET_PORT_FLAG)?.parse().ok())?,
+            kubelet_port: fixed_settings::kubelet_port(&executor.info.unpack())?,
         })
     }
 
@@ -248,6 +246,11 @@ impl Core {
             held_offers: self.offers.held().count(),
             tasks,
         }
+    }
+
+    /// The agent's executor, if the rollout goes on and can do nothing more for it but to have it replaced.
+    pub(crate) fn executor_needing_restart(&self, id: &AgentId) -> Option<&ExecutorId> {
+        self.agents.executor(id).map(|it| &it.id).filter(|_| self.rollout.awaits_restart(id, &self.launch_config))
     }
 
     pub(crate) fn rollout_counts(&self) -> BTreeMap<RolloutState, usize> {

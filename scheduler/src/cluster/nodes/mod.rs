@@ -73,6 +73,8 @@ pub(crate) struct NodeController {
     /// When to sync each Node again.
     timers: Timers<String>,
     agent_changes: BTreeSet<String>,
+    /// The cordoned Nodes whose executor needs a restart, since [`Self::restart_drained`].
+    cordoned_to_restart: BTreeSet<String>,
 }
 
 impl NodeController {
@@ -83,6 +85,19 @@ impl NodeController {
     /// The names of the Nodes whose agent has changed since the last call.
     pub(super) fn poll_agent_changes(&mut self) -> BTreeSet<String> {
         std::mem::take(&mut self.agent_changes)
+    }
+
+    /// Shuts down each executor that needs a restart, if its Node is cordoned and drained.
+    pub(super) fn restart_drained(&mut self, core: &mut Core, is_drained: impl Fn(&str) -> bool) {
+        for name in std::mem::take(&mut self.cordoned_to_restart) {
+            if self.object(&name).is_some_and(|node| node.node.is_cordoned())
+                && is_drained(&name)
+                && let Some(agent) = self.agent(&name)
+                && let Some(executor) = core.executor_needing_restart(agent).cloned()
+            {
+                core.shut_down_executor(agent, &executor);
+            }
+        }
     }
 
     /// The agent of a Node that this framework created.
@@ -231,8 +246,9 @@ impl NodeController {
         match (&tracked.object, &agent) {
             (Some(node), Some(agent)) if self.admitted(core, agent).is_some() => {
                 core.set_node_object(now, agent, &node.node);
-                if let Some(executor) = &node.executor_to_restart {
-                    core.shut_down_executor(agent, executor);
+                if node.node.is_cordoned() {
+                    node.executor_to_restart.iter().for_each(|executor| core.shut_down_executor(agent, executor));
+                    self.cordoned_to_restart.extend(core.executor_needing_restart(agent).map(|_| name.to_owned()));
                 }
                 if !node.has_ready_kubelet() {
                     core.request_kubelet(now, agent);

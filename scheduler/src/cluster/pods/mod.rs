@@ -74,11 +74,19 @@ impl PodController {
         for (uid, _) in self.awaiting_node.extract_if(.., |_, agent| nodes.agent(node) == Some(agent)) {
             self.queue.add(&uid);
         }
-        let Ok(lowest_uid) = PodUid::new("-") else { return };
-        let on_node = self.by_node.range((node.to_owned(), lowest_uid)..).take_while(|(name, _)| name == node);
-        for uid in on_node.map(|(_, uid)| uid.clone()).collect::<Vec<_>>() {
+        for uid in Vec::from_iter(self.on_node(node).cloned()) {
             self.sync(now, core, nodes, &uid);
         }
+    }
+
+    fn on_node<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a PodUid> {
+        let from_node = PodUid::new("-").into_iter().flat_map(|lowest| self.by_node.range((node.to_owned(), lowest)..));
+        from_node.take_while(move |(name, _)| name == node).map(|(_, uid)| uid)
+    }
+
+    /// Whether the Node has only the pods that a drain leaves. A finished pod counts too, since it has logs.
+    pub(super) fn is_drained(&self, node: &str) -> bool {
+        self.on_node(node).filter_map(|uid| self.get(uid)).all(|pod| super::eviction::stays_in_drain(pod))
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant, core: &mut Core, nodes: &NodeController) {

@@ -1,6 +1,6 @@
 //! The random actions of users, executors and controllers, and the injected faults.
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use mesolet_contract::TaskId;
 use mesolet_pod::{PodExt, PodUid, RestartPolicy};
 use mesolet_proto::v1::AgentId;
@@ -8,7 +8,7 @@ use mesolet_proto::v1::TaskState::*;
 use mesolet_proto::v1::task_status::Source;
 use serde_json::json;
 
-use super::api::bound_task;
+use super::api::{bound_task, has_ready_kubelet};
 use super::mesos::AgentState;
 use super::world::Simulation;
 use crate::core::tests::bundle;
@@ -115,6 +115,18 @@ impl Simulation {
                 if !self.mesos.agents[&agent].tasks[&id].state.is_terminal() && !self.chance(40) {
                     self.run_task(&agent, &id);
                 }
+            }
+        }
+    }
+
+    /// Each executor's kubelet reports that its Node is ready, unless the Node says so already.
+    pub(super) fn run_kubelets(&mut self) {
+        let with_executor = self.mesos.agents.iter().filter(|(_, agent)| agent.executor.is_some());
+        for name in Vec::from_iter(with_executor.map(|(id, _)| id.to_string())) {
+            let node = self.api.nodes.get(&name).filter(|node| !has_ready_kubelet(node)).cloned();
+            if let Some(node) = node.filter(|_| self.keeps_executors && !self.chance(60)) {
+                let status = json!({"conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady"}]});
+                self.api.put_node(&name, Node { status: serde_json::from_value(status).unwrap(), ..node });
             }
         }
     }

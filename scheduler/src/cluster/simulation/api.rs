@@ -31,6 +31,11 @@ pub(super) fn bound_task(pod: &Pod) -> Option<TaskId> {
     pod.metadata.annotations.as_ref()?.get(TASK_ID)?.parse().ok()
 }
 
+pub(super) fn has_ready_kubelet(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|it| it.reason.as_deref() == Some("KubeletReady"))
+}
+
 impl FakeApiServer {
     fn next_version(&mut self) -> Option<String> {
         self.version += 1;

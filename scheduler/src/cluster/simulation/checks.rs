@@ -8,7 +8,7 @@ use mesolet_pod::{PodExt, RestartPolicy};
 use mesolet_proto::v1::AgentId;
 use mesolet_proto::v1::scheduler::Call;
 
-use super::api::bound_task;
+use super::api::{bound_task, has_ready_kubelet};
 use super::mesos::{AgentState, FakeTask};
 use super::world::Simulation;
 use crate::cluster::pods::status::is_terminal;
@@ -121,6 +121,10 @@ impl Simulation {
         let release = [format!("--{}", self.journal.generation)];
         let upgraded = agents.iter().all(|(_, agent)| agent.executor.is_none() || agent.release == release);
         require(upgraded, || "an executor is not upgraded".to_owned())?;
+        for (id, agent) in agents.iter().filter(|(_, agent)| self.keeps_executors && agent.state == AgentState::Up) {
+            let is_ready = self.api.nodes.get(id.as_str()).is_some_and(has_ready_kubelet);
+            require(agent.executor.is_some() && is_ready, || format!("{id} has no kubelet"))?;
+        }
         let one_each = self.api.nodes.keys().eq(agents.iter().map(|(id, _)| id.as_str()));
         require(!with_api || one_each, || "Nodes and agents differ".to_owned())
     }

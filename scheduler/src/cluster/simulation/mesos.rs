@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{
-    Envelope, ExecutorResponse, Request, StatusSummary, StatusUpdate, TaskId, UpgradeState, UpgradeStatus, sweep,
+    Envelope, ExecutorResponse, Request, StatusSummary, StatusUpdate, TaskId, UpgradeState, UpgradeStatus, start, sweep,
 };
 use mesolet_pod::PodBundle;
 use mesolet_proto::resources::Resources;
@@ -313,6 +313,15 @@ impl FakeMesos {
                 }
                 all.into_iter().for_each(|(agent, task)| self.reconcile(&agent, task));
             }
+            call::Type::Shutdown => {
+                let call::Shutdown { agent_id, executor_id } = call.shutdown.unwrap();
+                if self.agents[&agent_id].executor.as_ref().is_some_and(|info| info.executor_id == executor_id) {
+                    if !self.live_tasks(&agent_id).is_empty() {
+                        return Err(format!("the executor on {agent_id} was shut down though it has tasks"));
+                    }
+                    self.end_executor(&agent_id);
+                }
+            }
             call::Type::Message => self.message(call.message.unwrap()),
             other => return Err(format!("{other:?} is no call for a service to make")),
         }
@@ -409,6 +418,10 @@ impl FakeMesos {
                 agent.release = executor.command.as_ref().unwrap().arguments[2..3].to_vec();
             }
             agent.executor = Some(executor);
+            if start::is_task(&info.task_id) {
+                self.send_master_status(&id, info.task_id, TaskFinished, Reason::Reconciliation);
+                continue;
+            }
             let Envelope { bundle, bound_by_api, .. } = Envelope::decode(&info.data.unwrap()).unwrap();
             let (resources, unacknowledged) = (info.resources.into(), VecDeque::new());
             let task = FakeTask {

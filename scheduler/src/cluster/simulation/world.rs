@@ -57,6 +57,7 @@ pub(super) struct Simulation {
     /// The pods that were bound with no answer to the scheduler, which learns of it only when its watch catches up.
     pub(super) unanswered_binds: BTreeSet<PodUid>,
     pub(super) with_api: bool,
+    pub(super) keeps_executors: bool,
     scheduler: Scheduler,
     /// The writes in flight, each with whether the scheduler that sent it is still running.
     writes: Vec<(PendingWrite, bool)>,
@@ -73,7 +74,8 @@ fn idle_scheduler(now: Instant) -> Scheduler {
 }
 
 impl Simulation {
-    /// Odd seeds have an API server, and even ones a directory. Both have static pods.
+    /// Odd seeds have an API server, and even ones a directory. Both have static pods. With an API server, one seed in
+    /// three starts executors on demand.
     pub(super) fn new(seed: u64, bug: InjectedBug, trace: bool) -> Self {
         let now = Instant::now();
         let mut simulation = Self {
@@ -86,6 +88,7 @@ impl Simulation {
             has_run: BTreeMap::new(),
             unanswered_binds: BTreeSet::new(),
             with_api: seed % 2 == 1,
+            keeps_executors: seed % 2 == 1 && seed % 6 != 5,
             scheduler: idle_scheduler(now),
             writes: Vec::new(),
             random: Rng::with_seed(seed),
@@ -134,6 +137,9 @@ impl Simulation {
         let mut core = Core::new(policy, launch_config, id, interval, self.random.u64(..));
         let cluster = self.with_api.then(|| {
             core.use_api_server(None);
+            if self.keeps_executors {
+                core.keep_executors();
+            }
             let mut pods = PodController::new("default-scheduler".to_owned());
             let owner = NodeOwner { framework: journal.framework.clone(), ..NodeOwner::default() };
             let mut nodes = NodeController::new(AgentSelector::default(), 250, owner, self.saved_nodes.clone());
@@ -321,6 +327,7 @@ impl Simulation {
         }
         self.mesos.allocate(self.now);
         self.run_agents();
+        self.run_kubelets();
         self.exchange_with_mesos()?;
         if self.with_api {
             self.exchange_with_api()?;

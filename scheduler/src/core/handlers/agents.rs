@@ -10,7 +10,7 @@ use mesolet_proto::v1::scheduler::event;
 use mesolet_proto::v1::{AgentId, ExecutorId, ExecutorInfo, TaskState, TaskStatus};
 
 use crate::core::agents::Agent;
-use crate::core::{AgentList, Core, CorePhase, Notice, Timer, agent_node, reconciler};
+use crate::core::{AgentList, Core, CorePhase, Notice, Timer, agent_node, fixed_settings, reconciler};
 
 impl Core {
     pub(crate) fn request_agent_list(&mut self, now: Instant) {
@@ -44,6 +44,7 @@ impl Core {
                 self.notify_if_changed(id, |core| core.sync_executor_from_list(now, id, &listed, may_be_incomplete));
             }
             self.set_idle_timer(now, id);
+            self.repeat_shutdown(id);
             self.shut_down_if_drained(now, id, agent.drain_info.is_some());
         }
         let missing: Vec<_> = self.agents.iter().map(|(id, _)| id).filter(|id| !listed.contains(id)).cloned().collect();
@@ -212,8 +213,12 @@ impl Core {
 
     pub(super) fn track_executor(&mut self, now: Instant, id: &AgentId) {
         let executor = self.agents.get(id).and_then(|agent| agent.pod_executor());
-        if let Some(executor) = executor.filter(|_| self.launch_config.rollout.is_some()) {
-            self.rollout.track(now, id, &executor.id, self.agents.node_name(id), &mut self.out);
+        if let Some(executor) =
+            executor.filter(|_| self.launch_config.rollout.is_some() && !self.rollout.is_tracking(id))
+        {
+            let (info, wanted) = (executor.info.unpack(), &self.launch_config.executor);
+            let outdated = fixed_settings::outdated(&info, wanted, &self.policy, self.kubelet_port);
+            self.rollout.track(now, id, (&executor.id, self.agents.node_name(id)), outdated, &mut self.out);
         }
     }
 

@@ -158,13 +158,19 @@ impl Core {
         self.out.notify(Notice::StartEnded(self.agents.node_name(id).to_owned(), Some(cause)));
     }
 
-    /// Stops the pods of this executor, if the agent still has it, and makes it exit. The call may be lost, so the
-    /// caller repeats it.
+    /// Stops the pods of this executor, if the agent still has it, and makes it exit.
     pub(crate) fn shut_down_executor(&mut self, id: &AgentId, executor: &ExecutorId) {
         let Some(is_first_call) = self.agents.mark_exiting(id, executor) else { return };
         self.out.call(call::Shutdown { executor_id: executor.clone(), agent_id: id.clone() });
         if is_first_call {
             self.out.notify(Notice::ExecutorShutDown(self.agents.node_name(id).to_owned()));
+        }
+    }
+
+    /// For an agent that the master has just listed: the call may have been lost.
+    pub(super) fn repeat_shutdown(&mut self, id: &AgentId) {
+        if let Some(executor) = self.agents.executor(id).filter(|it| it.exiting).map(|it| it.id.clone()) {
+            self.shut_down_executor(id, &executor);
         }
     }
 

@@ -87,6 +87,7 @@ impl Core {
         }
         if let Some(agent) = status.agent_id.as_ref().filter(|_| status.state().is_terminal()) {
             self.shut_down_if_drained(now, agent, status.reason == Some(Reason::AgentDraining.into()));
+            self.set_idle_timer(now, agent);
         }
         if let (Some(uuid), Some(agent_id)) = (status.uuid, status.agent_id) {
             self.out.acknowledge(id.as_ref(), call::Acknowledge { agent_id, task_id: status.task_id, uuid });

@@ -10,6 +10,7 @@ mod placement;
 mod preemption;
 mod readiness;
 mod rollout;
+mod starts;
 mod sweeps;
 mod takeover;
 mod tasks;
@@ -120,7 +121,7 @@ impl Fixture {
         let timeout = Duration::from_secs(60);
         launch_config.rollout =
             Some(RolloutPolicy { parallelism, timeout, max_failures: 0, sha256: vec!["new".into()] });
-        let executor_info = self::launch_config(1).executor.info(&framework, 1, Vec::new());
+        let executor_info = self::launch_config(1).executor.info(&framework, 1, resources("cpus:0.1;mem:64").to_vec());
         let listed =
             |id: &&str| get_executors::Executor { executor_info: executor_info.clone(), agent_id: (*id).into() };
         let core = Core::new(Policy::example(), launch_config, Some(framework), Some(Duration::from_secs(3600)), 0);
@@ -138,6 +139,7 @@ impl Fixture {
                 let agent = |&(id, host): &(&str, &str)| get_agents::Agent {
                     agent_info: AgentInfo { id: Some(id.into()), hostname: host.to_owned(), ..<_>::default() },
                     total_resources: resources("cpus:2.1;mem:1000").to_vec(),
+                    active: true,
                     ..<_>::default()
                 };
                 let (agents, executors) = (self.agents.iter().map(agent).collect(), self.executors.clone());

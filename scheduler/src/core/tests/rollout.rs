@@ -59,6 +59,24 @@ fn one_executor_upgrades_first_and_then_a_few_at_a_time() {
 }
 
 #[test]
+fn an_executor_that_keeps_a_setting_needs_a_restart_and_holds_no_other_back() {
+    let mut fixture = Fixture::taking_over(&[], 2);
+    fixture.core.launch_config.executor.args.push("--root-dir=/new".to_owned());
+    let earlier = Fixture::taking_over(&AGENTS[..3], 2);
+    (fixture.agents, fixture.executors) = (earlier.agents, earlier.executors);
+    fixture.core.request_agent_list(fixture.now);
+    fixture.wait(5);
+    fixture.report(&AGENTS[..3], Outdated);
+    assert_eq!(fixture.told_to_begin(2), "a");
+    fixture.report(&["a"], Current);
+    assert_eq!(
+        (fixture.told_to_begin(2), fixture.rollout_states()),
+        ("bc".into(), "needsRestart upgrading upgrading".into())
+    );
+    assert_eq!(json!(fixture.core.agent_views())[0]["rolloutDetail"], "it keeps its own --root-dir until it exits");
+}
+
+#[test]
 fn an_upgrade_that_an_earlier_scheduler_began_takes_a_slot_but_is_not_told_to_begin() {
     let mut fixture = Fixture::taking_over(&["a", "b"], 2);
     fixture.report(&["a"], Outdated);
