@@ -1,5 +1,6 @@
 //! Pod events, which `kubectl describe` shows, and the progress of image pulls.
 
+use std::borrow::Cow;
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::{Arc, Mutex};
@@ -37,7 +38,7 @@ pub struct PodEvent {
     pub field_path: Option<String>,
     pub severity: Severity,
     /// The upstream kubelet's reason, if upstream has this event.
-    pub reason: &'static str,
+    pub reason: Cow<'static, str>,
     pub message: String,
     pub time: Timestamp,
 }
@@ -125,14 +126,15 @@ impl EventRecorder {
         _ = self.log.notices.send(KubeletNotice::Pull { uid: self.uid.clone(), image: image.to_owned(), progress });
     }
 
-    pub(crate) fn record(&self, severity: Severity, reason: &'static str, mut message: String) {
+    pub(crate) fn record(&self, severity: Severity, reason: impl Into<Cow<'static, str>>, mut message: String) {
+        let reason = reason.into();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         message.shrink_to_fit();
         let is_redacted = self.log.redact && severity == Severity::Warning && self.field_path.is_some();
         let shown = if is_redacted { "see the pod's events" } else { &message };
-        let line = (&self.uid, &self.field_path, reason, shown);
+        let line = (&self.uid, &self.field_path, &reason, shown);
         // These three occur once for each run of a container. Any other event may recur with every retry.
-        if ["Created", "Started", "Killing"].contains(&reason) || !self.log.is_repeat(line, Instant::now()) {
+        if ["Created", "Started", "Killing"].contains(&&*reason) || !self.log.is_repeat(line, Instant::now()) {
             tracing::info!(pod = %self.pod, field = self.field_path.as_deref(), "{reason}: {shown:?}");
         }
         let Self { uid, pod, field_path, .. } = self.clone();

@@ -11,6 +11,9 @@ pub struct NodePolicy {
     /// Check pods that are adopted after a restart against the current settings, and stop those that are not allowed.
     /// Turn it off if a restart with new settings must affect only later pods.
     pub readmit_adopted_pods: bool,
+    /// Reject a new pod if a program on the host listens on one of its host ports. Turn it on if a scheduler can then
+    /// place the pod elsewhere; otherwise the pod's sandbox is retried until the port is free.
+    pub check_host_listeners: bool,
     /// Keep warnings about containers out of this process's log, since they may quote a command or its output. Turn it
     /// on if others can read that log.
     pub redact_log: bool,
@@ -29,6 +32,7 @@ impl Default for NodePolicy {
         Self {
             scheduled_source: None,
             readmit_adopted_pods: true,
+            check_host_listeners: false,
             redact_log: false,
             sync_checkpoints: true,
             trust_logs_without_containers: true,

@@ -131,6 +131,7 @@ impl Kubelet {
             machine,
             runtime: deps.runtime.clone(),
             check_pressure,
+            node_cache: deps.cluster.as_ref().map(|cluster| cluster.node_cache.clone()),
         };
         let pods = PodLoop::new(deps.clone(), admitter, sources).await?;
         let (mode, orphans_removed) = (watch::Sender::new(Mode::Run), pods.orphans_removed.clone());

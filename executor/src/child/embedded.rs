@@ -32,6 +32,8 @@ const POLICY: NodePolicy = NodePolicy {
     scheduled_source: Some(Source::Mesos),
     // An upgrade restarts the kubelet with settings that are meant only for later pods.
     readmit_adopted_pods: false,
+    // Mesos does not track the host ports that its agent does not declare.
+    check_host_listeners: true,
     // Mesos serves the executor's log.
     redact_log: true,
     // An executor's pods do not survive a crash of the machine.

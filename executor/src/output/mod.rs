@@ -88,7 +88,7 @@ impl Outputs {
             KubeletNotice::Event(event) => Entry::Event {
                 container: event.field_path.as_deref().and_then(container_name),
                 warning: event.severity == Severity::Warning,
-                reason: event.reason.to_owned(),
+                reason: event.reason.to_string(),
                 message: redactor.redact(&event.message),
             },
             KubeletNotice::Pull { progress, .. } if progress.done < progress.total && is_rate_limited => return,

@@ -1,7 +1,7 @@
 //! The kubelet as a node of a Kubernetes cluster. A running pod depends on nothing here: while the API server is
 //! unreachable, reads fail or come from a cache, and writes are retried.
 //!
-//! - `node`: the Node's status and Lease. `csi_node`: its CSINode.
+//! - `node`: the Node's status and Lease. `node_cache`: the Node, for admission. `csi_node`: its CSINode.
 //! - `status`: each pod's status and final deletion. `mirror`: the same for pods from other sources.
 //! - `objects`: a pod's ConfigMaps, Secrets, Services and claims. `cache`: the watches behind the first three.
 //! - `tokens`: a pod's service-account tokens.
@@ -12,6 +12,7 @@ mod cache;
 mod csi_node;
 mod mirror;
 mod node;
+mod node_cache;
 mod objects;
 mod status;
 mod tokens;
@@ -35,6 +36,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::cache::{ObjectCache, SharedCaches};
 pub(crate) use self::node::NodeStatusInputs;
+pub(crate) use self::node_cache::NodeCache;
 pub(crate) use self::objects::ApiObjects;
 use crate::metrics::Metrics;
 use crate::report::ReportStore;
@@ -55,6 +57,7 @@ pub struct ClusterParts {
 pub(crate) struct Cluster {
     client: Client,
     parts: ClusterParts,
+    pub(crate) node_cache: Arc<NodeCache>,
     config_maps: SharedCaches<ConfigMap>,
     secrets: SharedCaches<Secret>,
     /// Started for the first pod and never stopped, because every pod reads Services.
@@ -65,7 +68,14 @@ impl Cluster {
     pub(crate) fn new(parts: ClusterParts, settings: &ApiClientConfig) -> Self {
         let client =
             parts.connection.client(Rate { per_second: settings.kube_api_qps.into(), burst: settings.kube_api_burst });
-        Self { client, parts, config_maps: <_>::default(), secrets: <_>::default(), services: <_>::default() }
+        Self {
+            client,
+            parts,
+            node_cache: <_>::default(),
+            config_maps: <_>::default(),
+            secrets: <_>::default(),
+            services: <_>::default(),
+        }
     }
 }
 
@@ -102,12 +112,7 @@ async fn forward_events(mut notices: broadcast::Receiver<KubeletNotice>, recorde
             Ok(KubeletNotice::Event(event)) => {
                 let PodEvent { uid, pod, field_path, severity, reason, message, .. } = PodEvent::clone(&event);
                 let about = InvolvedObject::Pod { name: pod, uid, field_path };
-                recorder.record(Event {
-                    about,
-                    warning: severity == Severity::Warning,
-                    reason: reason.into(),
-                    message,
-                });
+                recorder.record(Event { about, warning: severity == Severity::Warning, reason, message });
             }
             Ok(KubeletNotice::Pull { .. }) | Err(RecvError::Lagged(_)) => {}
             Err(RecvError::Closed) => return,

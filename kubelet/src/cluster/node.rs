@@ -15,6 +15,7 @@ use mesolet_config::KubeletConfig;
 use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Watched, explain, lease, resource_version_number, status_code};
 use mesolet_pod::Quantity;
+use mesolet_pod::admission::allocatable_patch;
 use mesolet_runtime::{Error, Image, Runtime};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -70,6 +71,7 @@ pub(super) async fn sync(state: &NodeStatusInputs, cluster: &Cluster, recorder: 
     let follow = async {
         let mut changes = mesolet_kubeapi::watch(api.clone(), &format!("metadata.name={}", state.node.name));
         while let Some(change) = changes.next().await {
+            let is_update = matches!(change, Watched::Applied(_));
             let node = match change {
                 Watched::Listed(mut all) => {
                     relisted.store(true, Ordering::Relaxed);
@@ -79,13 +81,25 @@ pub(super) async fn sync(state: &NodeStatusInputs, cluster: &Cluster, recorder: 
                 Watched::Deleted(_) => None,
                 Watched::Failed(_) => continue,
             };
-            sender.send_replace(node.map_or(WatchedNode::Missing, |node| WatchedNode::Present(node.into())));
+            let node = node.map(Arc::new);
+            match node.clone() {
+                Some(node) if is_update => cluster.node_cache.store_if_newer(node),
+                node => cluster.node_cache.replace(node),
+            }
+            sender.send_replace(node.map_or(WatchedNode::Missing, WatchedNode::Present));
         }
     };
     let writer =
         StatusWriter { state, cluster, api: &api, relisted: &relisted, last_write: None, runtime_down_since: None };
     let csi_node = keep_csi_node(state, cluster, watched.clone());
-    tokio::join!(follow, renew_lease(state, cluster, watched.clone()), csi_node, writer.run(watched, record_event));
+    let reads = cluster.node_cache.serve_reads(&api, &state.node.name);
+    tokio::join!(
+        follow,
+        reads,
+        renew_lease(state, cluster, watched.clone()),
+        csi_node,
+        writer.run(watched, record_event)
+    );
 }
 
 async fn keep_csi_node(state: &NodeStatusInputs, cluster: &Cluster, mut watched: watch::Receiver<WatchedNode>) {
@@ -121,6 +135,17 @@ async fn renew_lease(state: &NodeStatusInputs, cluster: &Cluster, mut watched: w
         failing = !matches!(renewed, Ok(Ok(_)));
         sleep(if failing { RETRY_INTERVAL } else { lease::RENEWAL_PERIOD }).await;
     }
+}
+
+/// Whether the Node has the capacity and the allocatable resources of this status, which anyone may have overwritten.
+fn has_amounts(node: &Node, status: &Value) -> bool {
+    let Some(stored) = &node.status else { return false };
+    [(&stored.capacity, "capacity"), (&stored.allocatable, "allocatable")].into_iter().all(|(stored, list)| {
+        status[list].as_object().into_iter().flatten().all(|(resource, wanted)| {
+            let stored = stored.as_ref().and_then(|all| Quantity::try_from(all.get(resource)?).ok());
+            stored == wanted.as_str().and_then(|text| text.parse().ok())
+        })
+    })
 }
 
 struct StatusWriter<'a> {
@@ -201,15 +226,20 @@ impl StatusWriter<'_> {
 
         let mut status = self.status_without_conditions(node, images.ok());
         let summary = json!([status, conditions.iter().map(|new| (new.reason, &new.message)).collect::<Vec<_>>()]);
+        let extended = allocatable_patch(node);
         if let Some(last) = &self.last_write
             && last.summary == summary
             && last.time.elapsed() < REPORT_PERIOD
         {
             // The node controller overwrites the conditions when it misses this node's heartbeats.
             let is_intact = |new| unchanged(new).is_some_and(|old| old.reason.as_deref() == Some(new.reason));
-            if resource_version_number(node) <= last.resource_version || conditions.iter().all(is_intact) {
+            let needs_no_change = conditions.iter().all(is_intact) && extended.is_empty() && has_amounts(node, &status);
+            if needs_no_change || resource_version_number(node) <= last.resource_version && extended.is_empty() {
                 return Ok(());
             }
+        }
+        for (resource, amount) in extended {
+            status["allocatable"][resource] = json!(amount);
         }
         let now = Some(Time(Timestamp::now()));
         let to_api = |new: &Condition| NodeCondition {

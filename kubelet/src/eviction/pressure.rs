@@ -3,14 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::{Pod, Toleration};
+use k8s_openapi::api::core::v1::Pod;
 use mesolet_config::{Amount, EvictionConfig, Signal, Thresholds};
-use mesolet_pod::{PodExt, QosClass};
+use mesolet_pod::admission::is_critical;
+use mesolet_pod::{PodExt, QosClass, toleration};
 
 use crate::pod_error::{PodError, Reason};
 use crate::stats::Availability;
-
-pub(super) const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
 pub(super) type Readings = BTreeMap<Signal, Availability>;
 
@@ -99,7 +98,8 @@ impl Pressure {
 
     pub(super) fn admit(&self, pod: &Pod) -> Result<(), PodError> {
         let only_memory = self.last_seen.keys().all(|condition| *condition == PressureCondition::Memory);
-        let tolerates = || pod.pod_spec().tolerations.iter().flatten().any(tolerates_memory_pressure);
+        let tolerates =
+            || toleration::tolerates(pod.pod_spec(), "node.kubernetes.io/memory-pressure", "", "NoSchedule");
         let exempt = || is_critical(pod) || only_memory && (QosClass::of(pod) != QosClass::BestEffort || tolerates());
         if self.last_seen.is_empty() || exempt() {
             return Ok(());
@@ -109,14 +109,6 @@ impl Pressure {
     }
 }
 
-fn tolerates_memory_pressure(toleration: &Toleration) -> bool {
-    let any_or = |field: &Option<String>, value| field.as_deref().is_none_or(|text| text.is_empty() || text == value);
-    any_or(&toleration.key, "node.kubernetes.io/memory-pressure")
-        && any_or(&toleration.effect, "NoSchedule")
-        && (toleration.operator.as_deref() == Some("Exists")
-            || any_or(&toleration.operator, "Equal") && any_or(&toleration.value, ""))
-}
-
 /// The less memory is left, the sooner it is read again. Otherwise the kernel's OOM killer, which ignores pod
 /// priorities, would nearly always act first.
 pub(super) fn check_interval(readings: &Readings, max: Duration) -> Duration {
@@ -124,19 +116,6 @@ pub(super) fn check_interval(readings: &Readings, max: Duration) -> Duration {
     let memory = readings.iter().filter(|(signal, _)| condition(**signal) == PressureCondition::Memory);
     let seconds = memory.map(|(_, reading)| (reading.available / FASTEST_GROWTH_PER_SECOND).max(1));
     seconds.map(Duration::from_secs).fold(max, Duration::min)
-}
-
-/// Only an API server resolves `priorityClassName`, so the two built-in classes are resolved here for other pods.
-pub(super) fn priority(pod: &Pod) -> i32 {
-    pod.pod_spec().priority.unwrap_or(match pod.pod_spec().priority_class_name.as_deref() {
-        Some("system-node-critical") => CRITICAL_PRIORITY + 1000,
-        Some("system-cluster-critical") => CRITICAL_PRIORITY,
-        _ => 0,
-    })
-}
-
-pub(super) fn is_critical(pod: &Pod) -> bool {
-    priority(pod) >= CRITICAL_PRIORITY
 }
 
 /// A threshold is the least of its amounts.

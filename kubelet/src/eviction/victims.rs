@@ -6,25 +6,43 @@ use std::time::Duration;
 
 use mesolet_config::{Choice, EvictionConfig, Signal};
 use mesolet_daemon::tree::MAX_DEPTH;
+use mesolet_pod::admission::{is_critical, priority};
 use mesolet_pod::requests::{self, EPHEMERAL_STORAGE};
-use mesolet_pod::{Bytes, PodExt, PodUid, Quantity};
+use mesolet_pod::{Bytes, PodBundle, PodExt, PodUid, Quantity};
 
-use super::pressure::{self, Shortage, is_critical, priority};
+use super::pressure::{self, Shortage};
 use crate::PodReport;
+use crate::pod_error::Reason;
 use crate::stats::{PodUsage, disk_volumes};
 
 const MIN_GRACE: Duration = Duration::from_secs(1);
 
-/// The decision to fail a pod with the reason `Evicted`.
+/// The decision to fail a pod, with the reason `Evicted` or `Preempting`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Eviction {
     pub(crate) uid: PodUid,
+    pub(crate) reason: Reason,
     pub(crate) message: String,
     pub(crate) grace: Duration,
-    /// The cause is node pressure and not the pod's own limit, so the pod gets the `DisruptionTarget` condition.
+    /// The cause is not the pod's own limit, so the pod gets the `DisruptionTarget` condition.
     pub(crate) disruption: bool,
-    /// Upstream's name for the threshold or limit that was passed.
+    /// Upstream's name for the threshold or limit that was passed. Empty for a preemption.
     pub(crate) signal: &'static str,
+}
+
+impl Eviction {
+    /// To make room for a critical pod.
+    pub(crate) fn preemption(victim: &PodBundle) -> Self {
+        let (message, grace) = ("Preempted in order to admit critical pod".to_owned(), victim.pod().grace_period());
+        Self {
+            uid: victim.uid().clone(),
+            reason: Reason::Preempting,
+            message,
+            grace: grace.max(MIN_GRACE),
+            disruption: true,
+            signal: "",
+        }
+    }
 }
 
 /// A running pod, and its use of the resource that is short.
@@ -63,7 +81,14 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
         Ok(max) => victim.pod.grace_period().min(Duration::from_secs(max)).max(MIN_GRACE),
         Err(_) => victim.pod.grace_period(),
     };
-    Some(Eviction { uid: victim.uid.clone(), message, grace, disruption: true, signal: shortage.signal.name() })
+    Some(Eviction {
+        uid: victim.uid.clone(),
+        reason: Reason::Evicted,
+        message,
+        grace,
+        disruption: true,
+        signal: shortage.signal.name(),
+    })
 }
 
 /// Evicts the pod if it uses more disk than one of its own limits allows.
@@ -94,16 +119,23 @@ pub(super) fn for_own_limit(report: &PodReport, usage: &PodUsage) -> Option<Evic
     ];
     let cause = causes.into_iter().find_map(|(signal, message)| Some((signal, message?)));
     let (signal, message) = cause.filter(|_| !is_critical(pod))?;
-    Some(Eviction { uid: report.uid.clone(), message, grace: MIN_GRACE, disruption: false, signal })
+    Some(Eviction {
+        uid: report.uid.clone(),
+        reason: Reason::Evicted,
+        message,
+        grace: MIN_GRACE,
+        disruption: false,
+        signal,
+    })
 }
 
 #[cfg(test)]
 mod tests {
+    use mesolet_pod::admission::CRITICAL_PRIORITY;
     use serde_json::{Value, json};
 
     use super::*;
     use crate::Stage;
-    use crate::eviction::pressure::CRITICAL_PRIORITY;
     use crate::testing::{self, settings};
 
     fn candidate(uid: &str, spec: Value, mebibytes: u64) -> Candidate {

@@ -38,7 +38,7 @@ impl Planner {
                 self.removal.get_or_insert(removal);
             }
             Input::Evicted(eviction) => {
-                self.fail(PodError::new(Reason::Evicted, eviction.message), eviction.disruption, eviction.grace, now);
+                self.fail(PodError::new(eviction.reason, eviction.message), eviction.disruption, eviction.grace, now);
             }
             Input::AddressLost(ip) if !self.ips.contains(&ip) || self.ready_sandbox().is_none() => {}
             Input::AddressLost(ip) => {

@@ -1,5 +1,6 @@
 //! The planner's inputs, and the actions that it asks the worker to perform.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -186,18 +187,22 @@ pub(crate) enum Action {
     /// Remove the containers, files and logs. The pod then reaches `Stage::Gone`.
     CleanUp,
     /// Record an event on one container, or on the whole pod.
-    RecordEvent { container: Option<String>, severity: Severity, reason: &'static str, message: String },
+    RecordEvent { container: Option<String>, severity: Severity, reason: Cow<'static, str>, message: String },
 }
 
 impl Action {
     pub(super) fn normal(container: Option<&str>, reason: &'static str, message: impl Into<String>) -> Self {
         let container = container.map(str::to_owned);
-        Self::RecordEvent { container, severity: Severity::Normal, reason, message: message.into() }
+        Self::RecordEvent { container, severity: Severity::Normal, reason: reason.into(), message: message.into() }
     }
 
-    pub(super) fn warning(container: Option<&str>, reason: &'static str, message: impl Into<String>) -> Self {
+    pub(super) fn warning(
+        container: Option<&str>,
+        reason: impl Into<Cow<'static, str>>,
+        message: impl Into<String>,
+    ) -> Self {
         let container = container.map(str::to_owned);
-        Self::RecordEvent { container, severity: Severity::Warning, reason, message: message.into() }
+        Self::RecordEvent { container, severity: Severity::Warning, reason: reason.into(), message: message.into() }
     }
 }
 

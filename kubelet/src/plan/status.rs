@@ -10,6 +10,7 @@ use super::container::ContainerKind::{self, Ephemeral, Init, Regular, Sidecar};
 use super::container::{LOST_REASON, Run, TrackedContainer};
 use super::{Planner, TerminationCause};
 use crate::Stage;
+use crate::pod_error::Reason;
 
 /// The total size of the termination messages of a pod's containers.
 const MESSAGE_BUDGET: usize = 12 * 1024;
@@ -35,7 +36,7 @@ impl Planner {
         let (reason, message) = match self.cause() {
             Some(TerminationCause::Rejected(error)) if phase == Phase::Failed => {
                 let message = Some(format!("Pod was rejected: {}", error.message));
-                return api::PodStatus { reason: Some(error.reason.as_str().to_owned()), message, ..base };
+                return api::PodStatus { reason: Some(error.reason_text().into_owned()), message, ..base };
             }
             Some(TerminationCause::Failed(failure)) => (Some(failure.reason.clone()), Some(failure.message.clone())),
             Some(TerminationCause::Removed) if self.was_disrupted() && phase == Phase::Failed => {
@@ -187,8 +188,11 @@ impl Planner {
             ("PodScheduled", condition(true, None, None)),
         ];
         let disruption = match self.cause() {
-            Some(TerminationCause::Failed(failure)) if failure.disruption => Some(&failure.message),
-            _ => self.removal.as_ref().filter(|_| phase == Phase::Failed && self.was_disrupted()).map(|it| &it.reason),
+            Some(TerminationCause::Failed(failure)) if failure.reason == Reason::Preempting.as_str() => {
+                Some("Pod was preempted by Kubelet to accommodate a critical pod.")
+            }
+            Some(TerminationCause::Failed(failure)) if failure.disruption => Some(&*failure.message),
+            _ => self.removal.as_ref().filter(|_| phase == Phase::Failed && self.was_disrupted()).map(|it| &*it.reason),
         };
         if let Some(message) = disruption {
             conditions.insert(0, ("DisruptionTarget", condition(true, Some("TerminationByKubelet"), Some(message))));

@@ -21,7 +21,7 @@ impl Planner {
         let deadline = after(now, grace);
         if self.termination.is_none() {
             if let TerminationCause::Rejected(error) = &cause {
-                self.queued.push(Action::warning(None, error.reason.as_str(), error.message.clone()));
+                self.queued.push(Action::warning(None, error.reason_text(), error.message.clone()));
             }
             self.stage = Stage::Stopping;
         }
@@ -32,8 +32,11 @@ impl Planner {
 
     pub(super) fn fail(&mut self, error: PodError, disruption: bool, grace: Duration, now: Timestamp) {
         if self.termination.is_none() {
-            let event = if error.reason == Reason::DeadlineExceeded { Action::normal } else { Action::warning };
-            self.queued.push(event(None, error.reason.as_str(), error.message.clone()));
+            let (reason, message) = (error.reason.as_str(), error.message.clone());
+            self.queued.push(match error.reason {
+                Reason::DeadlineExceeded => Action::normal(None, reason, message),
+                _ => Action::warning(None, reason, message),
+            });
         }
         let failure = PodFailure { reason: error.reason.as_str().to_owned(), message: error.message, disruption };
         self.terminate(TerminationCause::Failed(failure), grace, now);

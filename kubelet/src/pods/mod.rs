@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use futures::stream::{FuturesUnordered, StreamExt};
 use mesolet_daemon::{crash, heap};
 use mesolet_pod::{PodExt, PodUid};
@@ -136,6 +137,7 @@ impl PodLoop {
                 Some(eviction) = evictions.recv() => self.send(&eviction.uid.clone(), Message::Evict(eviction)),
                 Ok(()) = settings.changed() => {}
                 Ok(()) = machine.changed() => {}
+                Some(()) = OptionFuture::from(deps.cluster.as_ref().map(|it| it.node_cache.read_ended())) => {}
                 Ok(()) = grants.changed() => {}
                 changed = mode.changed() => match changed.map_or(Mode::Detach, |()| *mode.borrow_and_update()) {
                     Mode::Run => {}

@@ -9,12 +9,14 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_daemon::crash;
+use mesolet_pod::admission::is_preempted;
 use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid};
 use mesolet_podsource::{Removal, Source};
 
 use super::resize::{self, RequestedResize};
 use crate::admission::{Admission, Admitter, OtherPods};
 use crate::cleanup::{FoundPod, FoundPods};
+use crate::eviction::Eviction;
 use crate::resize::{PodResources, ResizePending, Room, requests_of};
 use crate::sync::WatchExt;
 use crate::worker::{EarlySandbox, Message};
@@ -140,7 +142,12 @@ impl PodTable {
     pub(super) fn handle_upsert(&mut self, source: Source, bundle: PodBundle) {
         match source {
             Source::ApiServer if bundle.pod().pod_spec().node_name.is_none() => self.start_early_sandbox(bundle),
-            Source::ApiServer => self.upsert_from_api_server(bundle),
+            Source::ApiServer => {
+                self.upsert_from_api_server(bundle.clone());
+                if is_preempted(bundle.pod()) && !api_pod::is_terminal(bundle.pod()) {
+                    self.preempt(bundle.uid());
+                }
+            }
             _ => self.upsert(source, bundle),
         }
     }
@@ -247,7 +254,9 @@ impl PodTable {
             && !self.pods.contains_key(uid)
             && self.crashes.count(uid) == 0
             && EarlySandbox::is_allowed_for(bundle.pod())
-            && self.decide_admission(&bundle, Source::ApiServer, false).is_some_and(|it| it.result.is_ok())
+            && self
+                .decide_admission(&bundle, Source::ApiServer, false)
+                .is_some_and(|it| matches!(it, Admission::Decided { result: Ok(()), .. }))
         {
             self.pods.insert(uid.clone(), State::AwaitingBind(bundle.pod().clone()));
             self.actions.push(Action::StartEarlySandbox(bundle));
@@ -383,7 +392,10 @@ impl PodTable {
             // Pods with the same name are admitted in their order of arrival.
             let decision =
                 if waiting_names.contains(&name) { None } else { self.decide_admission(&bundle, source, adopted) };
-            let Some(Admission { result, ignored_fields }) = decision else {
+            if let Some(Admission::Preempt(victims)) = &decision {
+                victims.iter().for_each(|victim| self.preempt(victim));
+            }
+            let Some(Admission::Decided { result, ignored_fields }) = decision else {
                 waiting_names.insert(name);
                 continue;
             };
@@ -450,12 +462,22 @@ impl PodTable {
             .then(|| Action::Send(uid.clone(), Message::UpdateWithoutResize(active.bundle.clone(), cause)))
     }
 
+    /// Fails a pod to make room for a critical one.
+    fn preempt(&mut self, uid: &PodUid) {
+        if let Some(State::Active(active)) = self.pods.get_mut(uid)
+            && !std::mem::replace(&mut active.is_stopping, true)
+        {
+            self.actions.push(Action::Send(uid.clone(), Message::Evict(Eviction::preemption(&active.bundle))));
+        }
+    }
+
     fn decide_admission(&self, bundle: &PodBundle, source: Source, adopted: bool) -> Option<Admission> {
         let has_running_orphans = self.pods.values().any(|it| matches!(it, State::Removing { is_running: true, .. }));
-        let mut others = OtherPods { has_running_orphans, ..OtherPods::default() };
+        let has_unnamed_pods = self.pods.values().any(|it| matches!(it, State::Orphaned(_)));
+        let mut others = OtherPods { has_running_orphans, has_unnamed_pods, ..OtherPods::default() };
         for holder in self.resource_holders() {
             let list = if holder.is_stopping { &mut others.stopping } else { &mut others.running };
-            list.push(holder.bundle.pod());
+            list.push((holder.bundle.uid(), holder.bundle.pod()));
         }
         crash::sync_scope(bundle.uid().as_str(), || self.admitter.decide(bundle.pod(), source, adopted, &others))
     }

@@ -60,7 +60,7 @@ pub(crate) async fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, Spe
         selinux: security.and_then(|security| security.se_linux_options.clone()).map(security::selinux),
         hostname: if host_network { String::new() } else { dns::kernel_hostname(context)? },
         dns: dns::configure(context)?.0,
-        ports: if host_network { Vec::new() } else { requests::host_ports(pod).iter().map(port_mapping).collect() },
+        ports: if host_network { Vec::new() } else { port_mappings(pod) },
         host_network,
         host_ipc: spec.host_ipc == Some(true),
         pid: pid_namespace(pod),
@@ -127,6 +127,10 @@ fn pid_namespace(pod: &Pod) -> PidNamespace {
         (_, Some(true)) => PidNamespace::Pod,
         _ => PidNamespace::Container,
     }
+}
+
+pub(crate) fn port_mappings(pod: &Pod) -> Vec<PortMapping> {
+    requests::host_ports(pod).iter().map(port_mapping).collect()
 }
 
 fn port_mapping(port: &requests::HostPort) -> PortMapping {

@@ -99,7 +99,7 @@ impl PodMetrics {
             }
             Input::Admitted(Ok(())) => self.metrics.observe(&POD_WORKER_START_DURATION, &[], self.arrived.elapsed()),
             Input::Admitted(Err(error)) => {
-                self.metrics.increment(&ADMISSION_REJECTIONS, &[("reason", rejection_label(error.reason.as_str()))]);
+                self.metrics.increment(&ADMISSION_REJECTIONS, &[("reason", rejection_label(&error.reason_text()))]);
             }
             Input::SandboxRan(result) => self.count_sandbox(result.is_ok(), pod),
             Input::Resized(resized) => {

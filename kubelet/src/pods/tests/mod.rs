@@ -42,7 +42,7 @@ fn a_pod_that_does_not_fit_is_rejected_unless_a_stopping_pod_will_make_room() {
     for uid in ["a1", "b1", "c1"] {
         model.upsert(uid);
     }
-    assert_eq!(model.admission("c1"), Some(Err(Reason::OutOfpods)));
+    assert_eq!(model.admission("c1"), Some(Err(Reason::OutOf)));
     model.remove("a1", 30);
     model.upsert("d1");
     assert_eq!(model.admission("d1"), None);

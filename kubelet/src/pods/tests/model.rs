@@ -83,6 +83,7 @@ impl Model {
             machine: watch::channel(MachineInfo::default()).1,
             runtime: Arc::new(mesolet_runtime::fake::FakeRuntime::default()),
             check_pressure: Box::new(|_| Ok(())),
+            node_cache: None,
         };
         let (tasks, workers, in_limits, may_remove_orphans) = Default::default();
         Self {

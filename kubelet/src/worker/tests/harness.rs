@@ -211,6 +211,7 @@ impl TestNode {
             machine,
             runtime: deps.runtime.clone(),
             check_pressure,
+            node_cache: None,
         };
         let pods = PodLoop::new(deps.clone(), admitter, sources).await.unwrap();
         let ((send_update, updates), (evict, evictions)) = (mpsc::channel(1), mpsc::channel(1));

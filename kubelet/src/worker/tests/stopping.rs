@@ -117,6 +117,7 @@ async fn an_evicted_pod_fails_with_the_disruption_condition() {
     let message = "no disk".to_owned();
     node.evict(Eviction {
         uid: uid("p"),
+        reason: crate::pod_error::Reason::Evicted,
         message,
         grace: Duration::from_secs(1),
         disruption: true,
