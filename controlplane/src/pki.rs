@@ -31,7 +31,7 @@ impl Authority {
         let stem = dir.join(name);
         let (certificate_file, key_file) = (stem.with_extension("crt"), stem.with_extension("key"));
         if !certificate_file.exists() {
-            let key = KeyPair::generate().map_err(damaged(&key_file))?;
+            let key = generate_key().map_err(damaged(&key_file))?;
             let mut params = CertificateParams::default();
             params.distinguished_name = subject(&format!("{cluster}-{name}"), None);
             params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -49,7 +49,7 @@ impl Authority {
     /// Signs a client certificate. With `hosts`, it is valid for a server too.
     pub(crate) fn sign(&self, user: &str, group: Option<&str>, hosts: &[&str]) -> Result<CertifiedKey, Error> {
         let sign = || {
-            let key = KeyPair::generate()?;
+            let key = generate_key()?;
             let mut params = CertificateParams::new(Vec::from_iter(hosts.iter().map(|&host| host.to_owned())))?;
             params.distinguished_name = subject(user, group);
             params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -81,9 +81,15 @@ pub(crate) fn generate_key_if_absent(stem: &Path) -> Result<(), Error> {
     if stem.with_extension("pub").exists() {
         return Ok(());
     }
-    let key = KeyPair::generate().map_err(damaged(stem))?;
+    let key = generate_key().map_err(damaged(stem))?;
     write_secret(&stem.with_extension("key"), &key.serialize_pem())?;
     write_secret(&stem.with_extension("pub"), &key.public_key_pem())
+}
+
+/// P-256, because busybox's `wget`, with which scripts in pods call the API server, refuses a certificate on rcgen's
+/// default curve.
+fn generate_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 pub(crate) fn write_secret(path: &Path, text: &str) -> Result<(), Error> {
