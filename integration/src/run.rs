@@ -37,8 +37,7 @@ impl Machine {
             return Vec::new();
         }
         self.mesos_for_runs.get_or_init(|| self.start_mesos(agent_flags).into_processes());
-        // `run` allows these by itself on its embedded Mesos.
-        let allowances = ["--unmanaged-ports=all", "--allow-plaintext-secrets"].map(str::to_owned);
-        [format!("--master={ELECTION}")].into_iter().chain(allowances).collect()
+        // `run` allows Secrets by itself on its embedded Mesos.
+        vec![format!("--master={ELECTION}"), "--allow-plaintext-secrets".to_owned()]
     }
 }

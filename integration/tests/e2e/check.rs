@@ -31,7 +31,7 @@ fn the_table_shows_what_each_pod_requests_and_why_one_cannot_run() {
         [
             "NAMESPACE  NAME       KIND        CPUS  MEM    PORTS",
             "shop       web        Deployment  1.5   954Mi  8080",
-            "default    not-linux  Pod         0.1   64Mi   -",
+            "default    not-linux  Pod         0.01  64Mi   -",
             "  cannot run: pods/a.yaml:10: spec.os.name: not supported: mesolet runs Linux containers only",
         ]
     );

@@ -74,6 +74,16 @@ fn why_and_status_explain_a_clusters_pods() {
     drop(hoarder);
     operator.wait_for_text(&["why", "starved"], &["[running]"]);
 
+    machine.step("pods that their node cannot take");
+    let on_port = |port| json!({"containers": [{"ports": [{"containerPort": 80, "hostPort": port}]}]});
+    cluster.apply(pod("reserved", on_port(10250)));
+    cluster.apply(pod(
+        "rejected",
+        json!({"nodeName": "agent-1", "containers": [{"resources": {"requests": {"cpu": "64"}}}]}),
+    ));
+    operator.check_why("reserved", "port-reserved", "reserved for the kubelet", "another hostPort");
+    operator.check_why("rejected", "refused", "does not fit agent-1 (OutOfcpu)", "nodeName");
+
     machine.check("why suggests names for an unknown pod", || {
         let unknown = operator.run(&["why", "un"]).expect_code(1).stderr;
         assert!(
@@ -113,7 +123,7 @@ fn hoard_offers(cluster: &Cluster) -> impl Sized + use<> {
 
 fn check_status(operator: &Operator, cluster: &Cluster) {
     // Six pods and the executor, and not the pod that is done.
-    let cpus = json!({"total": 2.0, "mesolet": 0.7, "others": 0.0, "free": 1.3});
+    let cpus = json!({"total": 2.0, "mesolet": 0.16, "others": 0.0, "free": 1.84});
     let pods = json!({"unreachable": 1, "failing": 4, "pending": 4, "unready": 1, "running": 1, "failed": 1});
     let status = wait_for("the totals", || match operator.json(&["status"]) {
         status if status["pods"] == pods && status["resources"]["cpus"] == cpus => Ok(status),
@@ -125,7 +135,7 @@ fn check_status(operator: &Operator, cluster: &Cluster) {
     let info = infos.find(|info| info["id"]["value"] == status["framework"]["id"]).unwrap();
     assert_eq!([&info["hostname"], &info["webui_url"]], ["control", "http://10.201.0.1:10251/"]);
     let words =
-        ["Leader     control", "agent-1  active       6     [####......] 0.7/2", "default/huge", "needs 64 cpus"];
+        ["Leader     control", "agent-1  active       6     [#.........] 0.16/2", "default/huge", "needs 64 cpus"];
     operator.wait_for_text(&["status"], &[BOTH_EXECUTORS]);
     println!("{}", operator.wait_for_text(&["status"], &words));
 }

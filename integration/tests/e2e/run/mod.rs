@@ -62,8 +62,13 @@ fn run_reports_the_pods_output_and_exit_code(machine: &Machine) {
         let output = machine.run(&script("hello", "seq -s ' ' 30000; printf 'no newline'")).success();
         let numbers = (1..=30000).map(|number| number.to_string()).collect::<Vec<_>>().join(" ");
         assert!(output.stdout == numbers + "\nno newline", "{} bytes", output.stdout.len());
-        let steps =
-            ["offer", "launch a task with 0.1 cpus, 64 MiB", "start container main", "exited with code 0", "succeeded"];
+        let steps = [
+            "offer",
+            "launch a task with 0.01 cpus, 64 MiB",
+            "start container main",
+            "exited with code 0",
+            "succeeded",
+        ];
         assert_in_order(&output.stderr, &steps);
         assert_nothing_is_left(machine);
     });

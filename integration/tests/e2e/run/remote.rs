@@ -81,9 +81,15 @@ fn a_pod_that_a_remote_mesos_cannot_run_is_explained() {
         let stderr = refusal(&format!("{user}\n---\n{secret}"));
         assert!(stderr.contains("--allow-plaintext-secrets") && !stderr.contains("sesame"), "{stderr}");
     });
-    machine.check("a port that is not offered needs --unmanaged-ports", || {
-        let stderr = refusal(&job("web", json!({"containers": [{"ports": [{"containerPort": 80, "hostPort": 80}]}]})));
+    let on_port = |port| job("web", json!({"containers": [{"ports": [{"containerPort": 80, "hostPort": port}]}]}));
+    machine.check("--unmanaged-ports limits the ports that are not offered", || {
+        let flags = [&installed(&mesos, "/no/such/mesolet")[..], &["--unmanaged-ports=none"]].concat();
+        let stderr = machine.run_with(&on_port(80), &flags).expect_code(125).stderr;
         assert!(stderr.contains("needs host port 80; agents offer 31000-32000, and --unmanaged-ports"), "{stderr}");
+    });
+    machine.check("the agent's own port is refused", || {
+        let stderr = refusal(&on_port(5051));
+        assert!(stderr.contains("needs host port 5051, which is reserved for the Mesos agent"), "{stderr}");
     });
     machine.check("a refused pod launches no task", || {
         assert_eq!(mesos.tasks(), Vec::<serde_json::Value>::new());

@@ -1,6 +1,7 @@
 //! `mesolet scheduler --pods`: following a directory, through the scheduler's own restarts and Mesos's faults.
 
 mod cluster;
+mod host_ports;
 mod recovery;
 mod secrets;
 mod static_pods;
@@ -159,7 +160,7 @@ fn a_pod_that_fits_nowhere_blocks_nothing() {
     scheduler.wait_until_running("small");
     let resources = mesos.tasks()[0]["resources"].take();
     let cpus = resources.as_array().unwrap().iter().find(|resource| resource["name"] == "cpus").unwrap();
-    assert_eq!((&cpus["scalar"]["value"], &cpus["reservations"][0]["role"]), (&json!(0.1), &json!("mesolet")));
+    assert_eq!((&cpus["scalar"]["value"], &cpus["reservations"][0]["role"]), (&json!(0.01), &json!("mesolet")));
     wait_for("no offer to be held", || {
         mesos.query("GET_FRAMEWORKS")["frameworks"][0]["offers"].as_array().is_none_or(Vec::is_empty)
     });

@@ -357,7 +357,7 @@ impl NodeController {
         if tracked.lease_renewed.is_none_or(|last| now >= last + RENEWAL_PERIOD) {
             return Some(NodeWrite::RenewLease(node.uid.clone()?));
         }
-        node.status_patch(&info, self.max_pods).map(NodeWrite::PatchStatus)
+        node.status_patch(&info, self.max_pods).or_else(|| node.extended_resources_patch()).map(NodeWrite::PatchStatus)
     }
 
     /// `None` while another deleted Node waits to get its pod CIDR back, since the controller manager might give that

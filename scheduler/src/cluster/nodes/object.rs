@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Node, Taint};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use mesolet_contract::annotations::{AGENT_ID, EXECUTOR_ID, RESTART_EXECUTOR};
 use mesolet_placement::ATTRIBUTE_PREFIX;
+use mesolet_pod::admission::allocatable_patch;
 use mesolet_pod::{Bytes, Mebibytes, Millicpus, standard_node_labels};
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use serde_json::{Value, json};
@@ -40,6 +42,8 @@ pub(crate) struct ObservedNode {
     pub(crate) has_not_ready_taint: bool,
     pub(crate) settings: NodeSettings,
     ready_condition: ReadyCondition,
+    /// What `status.allocatable` needs to have the extended resources of the capacity.
+    allocatable_patch: BTreeMap<String, Option<Quantity>>,
     agent: Option<AgentId>,
     executor: Option<ExecutorId>,
     /// The executor that an operator has asked to have replaced.
@@ -97,6 +101,7 @@ impl ObservedNode {
             deleting: node.metadata.deletion_timestamp.is_some(),
             has_not_ready_taint: taints.any(|taint| taint.key == "node.kubernetes.io/not-ready"),
             ready_condition: ReadyCondition::of(node),
+            allocatable_patch: allocatable_patch(node),
             settings: settings(node),
             agent: annotation(AGENT_ID).map(AgentId::new),
             executor: annotation(EXECUTOR_ID).map(ExecutorId::new),
@@ -128,6 +133,12 @@ impl ObservedNode {
         (!changes.is_empty() || !is_annotated).then(
             || json!({"metadata": {"uid": self.uid, "labels": changes, "annotations": annotations(agent, executor, owner)}}),
         )
+    }
+
+    /// A status patch that makes the capacity's extended resources allocatable, as a kubelet would.
+    pub(super) fn extended_resources_patch(&self) -> Option<Value> {
+        let patch = &self.allocatable_patch;
+        (!patch.is_empty()).then(|| json!({"metadata": {"uid": self.uid}, "status": {"allocatable": patch}}))
     }
 
     pub(super) fn has_ready_kubelet(&self) -> bool {

@@ -210,14 +210,14 @@ fn an_extra_task_takes_over_a_shared_port_when_the_task_that_held_it_ends() {
     udp["containers"][0]["ports"][0]["protocol"] = json!("UDP");
     fixture.core.update_agent(fixture.now, &agent);
     fixture.add_on_a("tcp", json!({}), on_port(31000));
-    assert_eq!(offer_ports(&mut fixture, "ports:[31000-31001]"), "31000");
+    assert_eq!(offer_ports(&mut fixture, "ports:[31000-31001]"), "31000-31000");
     fixture.add_on_a("udp", json!({}), udp);
     assert_eq!(offer_ports(&mut fixture, "ports:[31001-31001]"), "");
     fixture.status("udp", TaskState::TaskRunning, Source::Executor);
 
     fixture.core.update_agent(fixture.now, &agent);
     fixture.status("tcp", TaskState::TaskFinished, Source::Executor);
-    assert_eq!(offer_ports(&mut fixture, "ports:[31000-31001]"), "31000");
+    assert_eq!(offer_ports(&mut fixture, "ports:[31000-31001]"), "31000-31000");
     let [_, udp, extra] = &fixture.launched[..] else { panic!("{:?}", fixture.launched) };
     assert_eq!(mesolet_contract::extra::parent_of(extra).as_ref(), Some(&udp.task_id));
 }

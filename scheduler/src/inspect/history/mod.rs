@@ -160,7 +160,8 @@ impl History {
     /// If the notice says that a pod has begun to run, returns the seconds that its start took.
     pub(super) fn handle_notice(&mut self, now: (Instant, Timestamp), core: &Core, notice: &Notice) -> Option<f64> {
         let uid = match notice {
-            Notice::Pending(uid, ..) | Notice::Ended(uid, _) | Notice::Preempted { victim: uid, .. } => uid,
+            Notice::Pending(uid, ..) | Notice::Ended(uid, _) => uid,
+            Notice::Preempted { victim, .. } | Notice::PreemptedForCritical { victim, .. } => victim,
             Notice::Launched(Launch { task, .. }, _) | Notice::Adopted(Launch { task, .. }) => task.uid(),
             Notice::StatusUpdate(task, _) | Notice::UpdateRefused(task, _) => task.uid(),
             Notice::LaunchFailed { task, .. } => task.uid(),
@@ -219,7 +220,7 @@ impl PodHistory {
         let entry = |source, warning, reason, text: &str| TimelineEntry::new(time, source, warning, reason, text);
         vec![match notice {
             Notice::Pending(_, _, explanation) => entry(Scheduler, true, "Pending", &explanation.message),
-            Notice::Preempted { by, .. } => {
+            Notice::Preempted { by, .. } | Notice::PreemptedForCritical { by, .. } => {
                 let by = core.pod(by).map_or_else(|| by.to_string(), |(pod, _)| pod.full_name().to_string());
                 entry(Scheduler, true, "Preempted", &format!("to make room for {by}"))
             }
