@@ -62,10 +62,22 @@ impl<'a> PodObservation<'a> {
             (None, _) if self.ready == Some(true) => {
                 let restarts: u32 = containers().map(|it| it.restarts).sum();
                 let restarts = if restarts > 0 { format!("; restarts so far: {restarts}") } else { String::new() };
-                Diagnosis::new(Running, "running", format!("it runs on {node}, and is ready{restarts}"))
+                Diagnosis::new(
+                    Running,
+                    "running",
+                    format!("it runs on {node}, and is ready{restarts}{}", self.unfinished_resize()),
+                )
             }
             (None, _) => containers().find_map(|it| self.unready_by_probe(it)).unwrap_or_else(|| self.still_starting()),
         }
+    }
+
+    /// A clause to add to a diagnosis. Empty unless a resize is held up.
+    fn unfinished_resize(&self) -> String {
+        let conditions = self.pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let mut resizes = conditions.filter(|it| it.type_.starts_with("PodResize"));
+        let cause = resizes.find_map(|it| it.reason.as_ref().zip(it.message.as_ref()));
+        cause.map(|(reason, message)| format!("; its resize is held up ({reason}): {message}")).unwrap_or_default()
     }
 
     /// The pod has failed as a whole, for this `status.reason`.

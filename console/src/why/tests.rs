@@ -117,3 +117,15 @@ fn a_failed_pod_points_to_its_logs_only_while_its_node_has_them() {
         assert!(why.pod.diagnosis.fixes[0].contains(advice), "{:?}", why.pod.diagnosis);
     }
 }
+
+#[test]
+fn a_running_pod_says_what_holds_its_resize_up() {
+    let deferred = json!({"type": "PodResizePending", "status": "True", "reason": "Deferred", "message": "no offer"});
+    let container = json!({"name": "c", "ready": true, "state": {"running": {}}});
+    let conditions = json!([{"type": "Ready", "status": "True"}, deferred]);
+    let status = json!({"phase": "Running", "conditions": conditions, "containerStatuses": [container]});
+    let pod = pod(json!({"nodeName": "a", "containers": [{"name": "c"}]}), status);
+    let mut why = blank(&pod);
+    add_api_server_data(&mut why, Some(&pod), None, true, NOW.parse().unwrap());
+    assert!(json!(why.pod.diagnosis).to_string().contains("is ready; its resize is held up (Deferred): no offer"));
+}

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use mesolet_contract::{StatusUpdate, TaskId};
 use mesolet_daemon::Backoff;
 use mesolet_proto::client::MasterClient;
+use mesolet_proto::resources::{CPUS, Resources, Scalar};
 use mesolet_proto::v1::master::call::Type::GetTasks;
 use mesolet_proto::v1::{AgentId, Task, TaskState};
 
@@ -18,6 +19,8 @@ pub(crate) struct PastTask {
     pub(super) agent: AgentId,
     /// The final state and message, if the task has ended.
     pub(super) end: Option<(TaskState, String)>,
+    /// What the task was launched with, which a resized pod no longer shows. `None` unless the master has said.
+    pub(super) cpus: Option<Scalar>,
 }
 
 impl PastTask {
@@ -25,7 +28,7 @@ impl PastTask {
         let message = task.statuses.last().map(|status| status.message().to_owned()).unwrap_or_default();
         let end = task.state().is_terminal().then(|| (task.state(), message));
         let id = task.task_id.as_str().parse().ok().filter(|_| StatusUpdate::may_have_run(&task))?;
-        Some(Self { task: id, agent: task.agent_id, end })
+        Some(Self { task: id, agent: task.agent_id, end, cpus: Some(Resources::from(task.resources).scalar(CPUS)) })
     }
 }
 

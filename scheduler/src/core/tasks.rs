@@ -154,7 +154,14 @@ impl TaskTable {
         self.tasks.insert(task.launch.task.clone(), task);
     }
 
-    pub(super) fn set_cpus(&mut self, uid: &PodUid, cpus: Scalar) {
+    pub(super) fn set_cpus(&mut self, id: &TaskId, cpus: Scalar) {
+        if let Some(task) = self.tasks.get_mut(id) {
+            task.cpus = Some(cpus);
+        }
+    }
+
+    /// Takes what the pod requests for the size of its task, unless that is known.
+    pub(super) fn assume_cpus(&mut self, uid: &PodUid, cpus: Scalar) {
         if let Some(task) = self.by_pod.get(uid).and_then(|id| self.tasks.get_mut(id)) {
             task.cpus.get_or_insert(cpus);
         }

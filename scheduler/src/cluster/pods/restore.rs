@@ -34,8 +34,12 @@ impl PodController {
         // If a pod has several tasks the last one wins, and the list has the live tasks last.
         let by_pod = BTreeMap::from_iter(tasks.into_iter().map(|past| (past.task.uid().clone(), past)));
         for (uid, past) in by_pod {
+            let (task, cpus) = (past.task.clone(), past.cpus);
             if self.pods.get(&uid).is_some_and(|tracked| tracked.awaits_past_tasks) {
                 self.apply_past_task(now, core, nodes, past);
+            }
+            if let Some(cpus) = cpus {
+                core.set_task_cpus(&task, cpus);
             }
         }
         let waiting =
@@ -47,7 +51,7 @@ impl PodController {
 
     /// Records that a pod has run as this task, whatever the API server says.
     pub(super) fn apply_past_task(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, past: PastTask) {
-        let (uid, PastTask { task, agent, end }) = (past.task.uid().clone(), past);
+        let (uid, PastTask { task, agent, end, .. }) = (past.task.uid().clone(), past);
         let Some(tracked) = self.pods.get_mut(&uid).filter(|tracked| !is_terminal(&tracked.pod)) else { return };
         match (&tracked.bound, end) {
             (None, None) => tracked.set_bound(now, core, task, agent),

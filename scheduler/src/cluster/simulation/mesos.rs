@@ -173,7 +173,12 @@ impl FakeMesos {
         let past = |(task, (agent, state)): (&TaskId, &(AgentId, TaskState))| {
             let is_gone = self.agents[agent].state == AgentState::Gone;
             let end = Some(*state).filter(|state| state.is_terminal()).or(is_gone.then_some(TaskGoneByOperator));
-            PastTask { task: task.clone(), agent: agent.clone(), end: end.map(|state| (state, String::new())) }
+            PastTask {
+                task: task.clone(),
+                agent: agent.clone(),
+                end: end.map(|state| (state, String::new())),
+                cpus: None,
+            }
         };
         self.started_tasks.iter().map(past).collect()
     }

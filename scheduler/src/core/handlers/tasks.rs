@@ -7,6 +7,7 @@ use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, start, sweep};
 use mesolet_pod::PodUid;
 use mesolet_pod::admission::RejectionReason;
 use mesolet_proto::acl::Acl;
+use mesolet_proto::resources::Scalar;
 use mesolet_proto::v1::scheduler::{call, event};
 use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, ExecutorId, TaskState, TaskStatus};
@@ -33,6 +34,11 @@ impl Core {
         self.forget_pod(id.uid());
         self.add_task(Task::new(launch, true));
         self.reconciler.request(now, self.tasks.get(&id), &mut self.out);
+    }
+
+    /// The master says that the task has these cpus. Its pod may have been resized since its launch.
+    pub(crate) fn set_task_cpus(&mut self, id: &TaskId, cpus: Scalar) {
+        self.tasks.set_cpus(id, cpus);
     }
 
     /// Acknowledges the terminal status of a pod's task, once the API server has the final phase or does not need it,

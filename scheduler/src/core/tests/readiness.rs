@@ -112,3 +112,16 @@ fn an_executor_stays_within_100_cpus_unless_the_agents_flags_show_that_it_need_n
     fixture.offer(&[("a", 40.0)]);
     assert_eq!(launched(&fixture).len(), 3);
 }
+
+#[test]
+fn the_100_cpus_count_a_task_by_its_size_in_the_masters_list() {
+    let mut fixture = Fixture::new();
+    fixture.list_agent("cpus:128;mem:1000", Value::Null);
+    fixture.add("shrunk", "1");
+    fixture.offer(&[("a", 128.0)]);
+    let task = fixture.launched[0].task_id.as_str().parse().unwrap();
+    fixture.core.set_task_cpus(&task, mesolet_proto::resources::Scalar::from_whole(60));
+    fixture.add("q", "40");
+    fixture.offer(&[("a", 67.9)]);
+    assert_eq!(fixture.launched.len(), 1);
+}
