@@ -1,5 +1,6 @@
 //! The sweep task, which has no pod. Its executor only removes the containers and files that a dead executor left on
-//! the agent. It is a task because Mesos starts an executor only for one.
+//! the agent. It is a task because Mesos starts an executor only for one. An executor that already runs finishes it
+//! as it does a [start task](crate::start).
 
 use mesolet_proto::v1::TaskId;
 

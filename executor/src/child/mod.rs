@@ -336,6 +336,9 @@ impl Child {
         }
         if mesolet_contract::start::is_task(&task.task_id) {
             return self.handle_start_task(task);
+        } else if sweep::is_task(&task.task_id) {
+            // The kubelet removes the containers of earlier executors as it starts.
+            return Event::LaunchStartTask(task.task_id);
         }
         if let Some(parent) = extra::parent_of(&task).filter(|_| extra::is_task(&task.task_id)) {
             let (resources, launched) = (machine::cpu_and_memory(&task.resources), now().since_boot);

@@ -95,6 +95,8 @@ pub(crate) fn our_scheduler(machine: &Machine, plane: &ControlPlane, master: &st
         "--install-routes=false",
         "--network-plugin=runtime",
         "--cluster-dns=10.96.0.10",
+        // Executors start on demand, so that a first pod can be measured with none.
+        "--executor-suicide-timeout=20m",
     ]);
     command.args(["--kube-api-qps", "--kube-api-burst", "--event-qps"].map(|flag| format!("{flag}={NO_LIMIT}")));
     command.arg("--executor-path").arg(executor).arg("--kubeconfig").arg(plane.kubeconfig_for(SCHEDULERS[0], None));

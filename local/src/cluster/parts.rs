@@ -145,7 +145,6 @@ impl PartBuilder<'_> {
                 // The default, /etc/cni/net.d, is shared with this machine.
                 "--cni-conf-dir=/var/lib/cni/net.d".to_owned(),
                 "--install-control-plane-routes".to_owned(),
-                "--unmanaged-ports=all".to_owned(),
                 "--mesos-ui=none".to_owned(),
             ]);
             if spec.runtime == Some(AgentRuntime::Docker) {

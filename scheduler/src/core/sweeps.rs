@@ -138,8 +138,8 @@ impl Sweeps {
         self.by_agent.remove(agent);
     }
 
-    /// `vacant` says that the agent is listed, and has neither an executor nor a task. Returns true on a timeout.
-    pub(super) fn handle_timer(&mut self, now: Instant, agent: &AgentId, vacant: bool, out: &mut Outbox) -> bool {
+    /// `can_launch` says that the sweep task needs only an offer. Returns true on a timeout.
+    pub(super) fn handle_timer(&mut self, now: Instant, agent: &AgentId, can_launch: bool, out: &mut Outbox) -> bool {
         let Some(sweep) = self.by_agent.get_mut(agent) else { return false };
         match &mut sweep.task {
             Some((_, offers)) if !offers.is_empty() => {
@@ -147,7 +147,7 @@ impl Sweeps {
                 out.timers.set(Timer::Sweep(agent.clone()), now + SWEEP_TIMEOUT);
             }
             Some(_) => return true,
-            None if vacant => _ = self.due.insert(agent.clone()),
+            None if can_launch => _ = self.due.insert(agent.clone()),
             None => self.postpone(now, agent, out),
         }
         false

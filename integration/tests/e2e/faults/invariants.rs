@@ -127,7 +127,7 @@ fn on_agent(testbed: &Testbed, index: usize, pods: &[&Value]) -> Vec<String> {
     violations.extend(addresses.map(|ip| format!("orphan address: {ip}")));
 
     violations.extend(host.processes().iter().filter(|it| it.args.is_empty()).map(|it| format!("zombie: {it:?}")));
-    for role in ["supervisor", "child", "warden", "kube-proxy"].into_iter().filter(|_| !live.is_empty()) {
+    for role in ["supervisor", "child", "warden", "kube-proxy"] {
         let count = testbed.processes(AGENTS[index], role).len();
         violations.extend((count != 1).then(|| format!("not one {role} but {count}")));
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use mesolet_integration::{
-    Api, Cluster, ClusterHost, Machine, ProcessInfo, Registry, RegistryProxy, Runtime, wait_for,
+    Api, Cluster, ClusterHost, Machine, ProcessInfo, Registry, RegistryProxy, Runtime, Signal, wait_for,
 };
 use serde_json::{Value, json};
 
@@ -21,13 +21,12 @@ pub(super) const AGENTS: [&str; 2] = ["agent-1", "agent-2"];
 pub(super) const DISK: &str = "/var/lib/disk";
 
 /// The cells' durations are chosen against these timeouts.
-const TIMEOUTS: [&str; 8] = [
+const TIMEOUTS: [&str; 7] = [
     "master=--agent-ping-timeout=2secs",
     "master=--max-agent-ping-timeouts=12",
     "agent=--executor-reregistration-timeout=8secs",
     "agent=--recovery-timeout=40secs",
     "kube-controller-manager=--node-monitor-grace-period=35s",
-    "scheduler=--executor-suicide-timeout=5s",
     "scheduler=--eviction-pressure-transition-period=5s",
     "scheduler=--leader-elect-lease-duration=12s",
 ];
@@ -76,6 +75,7 @@ impl<'m> Testbed<'m> {
             cluster,
         };
         AGENTS.iter().for_each(|agent| testbed.relay_registry(agent));
+        testbed.process(AGENTS[0], "kube-proxy", None);
         workload::install(&testbed);
         testbed
     }
@@ -234,11 +234,17 @@ fn give_small_disk(cluster: &Cluster, runtime: Runtime) {
              mkdir -p $folder; cp -a $folder {DISK}/; mount --bind {DISK}/${{folder##*/}} $folder
          done"
     );
+    // The executor holds its directory open, so it must exit first, and the next must not start too early.
+    let host = cluster.host(AGENTS[0]);
+    let executor = || Vec::from_iter(host.processes().into_iter().filter(|it| it.has_arg("executor")));
+    cluster.stop("scheduler");
+    executor().iter().filter(|it| role(it) == Some("supervisor")).for_each(|it| it.signal(Signal::SIGTERM));
+    wait_for("the executor to exit", || executor().is_empty());
     cluster.stop(&part);
     cluster.on(AGENTS[0], &["sh", "-ec", &script]).success();
     cluster.start(&part);
-    let host = cluster.host(AGENTS[0]);
     wait_for("the runtime", || host.containers_of_other_pods(runtime, &[]));
+    cluster.start("scheduler");
 }
 
 /// Lets the stage "starting" hold a container inside the runtime's call that starts it.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{FOREVER, kubectl, pod, spec, workload};
 
 pub(super) fn daemon_set(cluster: &Cluster) {
-    assert_eq!(cluster.mesos("GET_EXECUTORS")["executors"].as_array().map_or(0, Vec::len), 0);
+    assert_eq!(cluster.mesos("GET_EXECUTORS")["executors"].as_array().unwrap().len(), 2);
     cluster.apply(workload("DaemonSet", "everywhere", spec(FOREVER, json!({})), json!({})));
     cluster.wait_for_field("daemonset/everywhere", "/status/numberReady", 2);
     assert_eq!(cluster.mesos("GET_EXECUTORS")["executors"].as_array().unwrap().len(), 2);

@@ -48,7 +48,7 @@ fn kubectl(cluster: &Cluster, line: &str) -> String {
 fn kubernetes_works(runtime: Runtime) {
     let machine = &Machine::without_runtime();
     let cluster = &machine.start_cluster(runtime, 2, &QUICK_CONTROLLERS);
-    machine.check("a DaemonSet reaches agents with no executor", || controllers::daemon_set(cluster));
+    machine.check("every agent has an executor, and gets a DaemonSet's pod", || controllers::daemon_set(cluster));
     thread::scope(|scope| {
         scope.spawn(|| machine.check("kubectl's streaming commands reach a pod", || verbs::streams(machine, cluster)));
         scope.spawn(|| {
@@ -70,6 +70,15 @@ fn kubernetes_works(runtime: Runtime) {
     machine.check("a drain moves pods, and a forced deletion ends the task", || {
         verbs::drain_and_force_delete(cluster);
         cluster.assert_tasks_match_pods();
+    });
+    machine.check("node restart replaces the executor, and leaves an operator's cordon", || {
+        kubectl(cluster, "cordon agent-2");
+        let executor =
+            || cluster.get("node/agent-2")["metadata"]["annotations"]["k8s.mesosphere.io/executor-id"].take();
+        let (before, mut restart) = (executor(), machine.mesolet(&["node", "restart", "agent-2", "--force"]));
+        machine.output(restart.arg("--kubeconfig").arg(cluster.kubeconfig())).success();
+        assert!(executor().is_string() && executor() != before);
+        assert_eq!(cluster.get("node/agent-2")["spec"]["unschedulable"], true);
     });
 }
 

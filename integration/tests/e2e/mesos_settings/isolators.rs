@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use mesolet_integration::*;
 use serde_json::json;
 
-use super::fixture::Fixture;
+use super::fixture::{Fixture, NODE};
 
 const ENFORCING: [&str; 4] = [
     "--enforce-container-disk-quota=true",
@@ -25,7 +25,7 @@ fn the_executor_outlives_a_small_disk_request_an_overfull_volume_and_ports_that_
     let cgroups = format!("--cgroups-root={}/mesos", machine.cgroup_root().trim_start_matches('/'));
     let fixture = Fixture::start(&machine, &[], &[&ENFORCING[..], &[&cgroups, isolation]].concat());
     // The agent fetches the executor, so that the sandbox holds it.
-    let flags = ["--executor-path=", "--run-proxy=true", "--conntrack-max-per-core=0", "--kubelet-port=10250"];
+    let flags = ["--executor-path=", "--run-proxy=true", "--conntrack-max-per-core=0"];
     let _scheduler = fixture.start_scheduler(&flags);
     fixture.create_pod("small", json!({"containers": [{"resources": {"requests": {"ephemeral-storage": "50Mi"}}}]}));
     let small = fixture.wait_until_running("small");
@@ -42,6 +42,8 @@ fn the_executor_outlives_a_small_disk_request_an_overfull_volume_and_ports_that_
     for port in [10250, 10256, 30123] {
         wait_for(&format!("a listener on port {port}"), || TcpStream::connect((NODE_IP, port)));
     }
+
+    fixture.plane.wait_for_field(NODE, "/status/daemonEndpoints/kubeletEndpoint/Port", 10250);
 
     // The agent checks both limits many times while this pod runs.
     fixture.create_pod("witness", json!({"restartPolicy": "Never", "containers": [{"sh": "sleep 3"}]}));

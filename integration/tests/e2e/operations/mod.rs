@@ -1,8 +1,9 @@
-//! Operating the scheduler: standbys, the operator's port, finding the master, maintenance and teardown.
+//! Operating the scheduler: standbys, the operator's port, finding the master, maintenance, restarts and teardown.
 
 mod cluster;
 mod election;
 mod files;
+mod restart;
 mod zookeeper;
 
 use mesolet_integration::{Machine, Process, http};

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::{executors, states};
 
 const NODE: &str = "node/node1";
+const EXECUTOR: &str = "/metadata/annotations/k8s.mesosphere.io~1executor-id";
 const NO_LOAD_BALANCERS: &str = "/metadata/labels/node.kubernetes.io~1exclude-from-external-load-balancers";
 
 /// One agent with room for two pods of one cpu. The only controller is the one that signs nodes' certificates.
@@ -102,15 +103,15 @@ fn the_scheduler_takes_pods_from_launch_to_their_end() {
     fixture.apply_rbac();
     let scheduler = fixture.start_scheduler(&[]);
 
-    machine.check("an agent with no executor has a Node and a Lease", || {
-        // With no executor, the scheduler writes the Node's status and renews its Lease.
+    machine.check("an agent with no pod has a kubelet, a Node, a CSINode and a Lease", || {
         let node = plane.wait_for_condition(NODE, "Ready");
         assert_eq!(
             node["status"]["allocatable"],
             json!({"cpu": "2500m", "memory": "1920Mi", "ephemeral-storage": "100Mi", "pods": "250"})
         );
         assert_eq!(node["metadata"]["labels"]["k8s.mesosphere.io/attribute-rack"], "a");
-        assert!(node.pointer(NO_LOAD_BALANCERS).is_some(), "{node}");
+        assert_eq!((executors(mesos).len(), &node["status"]["nodeInfo"]["operatingSystem"]), (1, &json!("linux")));
+        plane.wait_for_field("csinode/node1", "/metadata/ownerReferences/0/uid", node["metadata"]["uid"].clone());
         plane.wait_for_field("-n kube-node-lease lease/node1", "/spec/holderIdentity", NODE_NAME);
     });
 
@@ -132,9 +133,9 @@ fn the_scheduler_takes_pods_from_launch_to_their_end() {
     machine.check("scheduling decisions are events", || {
         fixture.wait_for_events(&[("web", "Scheduled"), ("huge", "FailedScheduling"), ("stuck", "FailedScheduling")]);
     });
-    machine.step("the executor takes over the Node");
+    machine.step("the Node takes load balancers' traffic, and names the kubelet's port");
     let node = plane.wait_for_field(NODE, NO_LOAD_BALANCERS, Value::Null);
-    assert_eq!(node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"], 32000);
+    assert_eq!(node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"], 10250);
     machine.step("a pod runs when its gate is removed, and an unlaunched pod can be deleted");
     plane.kubectl(&["patch", "pod/gated", "--type=merge", r#"--patch={"spec":{"schedulingGates":null}}"#]);
     // No kubelet has it, so only the scheduler can finish its deletion.
@@ -176,7 +177,11 @@ fn the_scheduler_takes_pods_from_launch_to_their_end() {
         (&status["reason"], &status["containerStatuses"][0]["state"]["terminated"]["exitCode"]),
         (&json!("TaskFailed"), &json!(137))
     );
-    plane.wait_for_field(NODE, NO_LOAD_BALANCERS, "mesolet-idle");
+    machine.step("the Node gets another executor, with no pod to bring it");
+    wait_for("another executor", || {
+        plane.get(NODE).pointer(EXECUTOR).is_some_and(|id| Some(id) != node.pointer(EXECUTOR))
+    });
+    plane.wait_for_condition(NODE, "Ready");
     wait_for("every end to be acknowledged", || mesos.query("GET_TASKS")["tasks"].as_array().is_none_or(Vec::is_empty));
     machine.step("the Node of an agent that is marked gone is deleted");
     let agent = &node["metadata"]["annotations"]["k8s.mesosphere.io/agent-id"];
@@ -260,5 +265,6 @@ fn the_scheduler_manages_only_its_own_nodes() {
     plane.kubectl(&["delete", "pod/web"]);
     std::fs::remove_file(machine.dir().join("static/shipper.yaml")).unwrap();
     plane.wait_until_gone(NODE);
+    wait_for("its executor to exit", || executors(&fixture.mesos).is_empty());
     assert!(scheduler.is_running());
 }

@@ -90,7 +90,7 @@ fn an_executor_upgrades_in_place_or_rolls_back() {
     mesos.drop_calls_if_local("MESSAGE", 2);
     let flags = ["--executor-suicide-timeout=7h", "--host-network-sources=file", "--pod-logs-dir=/var/log/other"];
     let scheduler = start(&machine, &mesos, &new, &flags);
-    let agent = rollout(LISTEN, "current").remove(0);
+    let agent = rollout(LISTEN, "needsRestart").remove(0);
     assert_eq!(agent["executorSha256"], new_sha256);
     assert_eq!(agent["executorVersion"], env!("CARGO_PKG_VERSION"));
     assert_eq!(agent["rolloutDetail"], "it keeps its own --pod-logs-dir until it exits");

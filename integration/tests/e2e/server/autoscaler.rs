@@ -123,7 +123,6 @@ fn answer(stream: TcpStream, tls: Arc<ServerConfig>, cluster: &Cluster) {
     _ = write!(stream, "HTTP/1.1 {status} X\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
 }
 
-/// An agent with no executor has no kubelet to answer, and no pods.
 fn pod_metrics(cluster: &Cluster) -> Value {
     let pods = ["agent-1", "agent-2"].into_iter().flat_map(|node| {
         let path = format!("--raw=/api/v1/nodes/{node}/proxy/stats/summary?only_cpu_and_memory=true");

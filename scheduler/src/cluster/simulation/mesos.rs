@@ -416,8 +416,11 @@ impl FakeMesos {
             offered = left;
             assert_eq!(executor.framework_id, Some(FrameworkId::new(FRAMEWORK)));
             if sweep::is_task(&info.task_id) {
+                let is_sweeper = executor.command.iter().flat_map(|it| &it.arguments).any(|arg| arg == sweep::FLAG);
                 self.send_master_status(&id, info.task_id, TaskFinished, Reason::Reconciliation);
-                self.send_event(events::failure(&id, Some(executor.executor_id)));
+                if is_sweeper {
+                    self.send_event(events::failure(&id, Some(executor.executor_id)));
+                }
                 continue;
             } else if agent.executor.is_none() {
                 agent.release = executor.command.as_ref().unwrap().arguments[2..3].to_vec();

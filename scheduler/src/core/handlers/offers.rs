@@ -266,7 +266,8 @@ impl Core {
     fn launch_sweeps(&mut self, now: Instant, cycle: &mut CycleOffers) {
         for id in self.sweeps.due.clone() {
             let Some(offers) = cycle.get_mut(&id) else { continue };
-            if self.agents.get(&id).is_some_and(|agent| agent.can_start_executor()) {
+            let can_join = |agent: &Agent| agent.blocked.is_none() && self.has_kept_executor(&id);
+            if self.agents.get(&id).is_some_and(|agent| agent.can_start_executor() || can_join(agent)) {
                 self.launch_sweep(now, id, offers);
             } else {
                 self.sweeps.postpone(now, &id, &mut self.out);

@@ -28,10 +28,10 @@ impl Core {
     }
 
     /// No pod would show that the agent's executors work again, so a sweep, which starts an executor with no pod, is
-    /// repeated until one succeeds. Where executors are kept, the start tasks show it, unless a sweep is needed anyway.
+    /// repeated until one succeeds. Where executors are kept, the start tasks show it.
     pub(super) fn retry_failing_agent(&mut self, now: Instant, id: &AgentId) {
         let is_failing = self.agents.get(id).is_some_and(|agent| agent.readiness.executors_keep_failing());
-        if is_failing && (!self.keeps_executors || self.needs_sweep(id, self.agents.node_name(id))) {
+        if is_failing && !self.keeps_executors {
             self.sweeps.schedule_attempts(now, id, &mut self.out);
         }
     }

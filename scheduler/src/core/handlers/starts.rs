@@ -48,7 +48,6 @@ impl Core {
         }
     }
 
-    /// A sweep goes first, since it needs no certificates and no API server to remove a dead executor's containers.
     fn needs_start(&self, id: &AgentId) -> bool {
         let Some(agent) = self.agents.get(id) else { return false };
         agent.node_object.is_some()
@@ -57,7 +56,6 @@ impl Core {
             && agent.listing.as_ref().is_some_and(|listing| listing.active && !listing.deactivated)
             && agent.not_ready(&self.policy, self.master_region.as_deref()).is_none_or(|it| it.reason.may_pass())
             && !self.is_busy(id)
-            && !self.sweeps.is_scheduled(id)
     }
 
     pub(in crate::core) fn handle_start_timer(&mut self, now: Instant, id: &AgentId) {
@@ -139,6 +137,10 @@ impl Core {
         if has_started {
             self.agents.handle_kubelet_started(id);
             self.change_readiness(id, Readiness::handle_started);
+            // The status may be late, and its executor dead.
+            if self.has_executor_on(id) {
+                self.sweeps.mark_clean(id, self.agents.node_name(id), &mut self.out);
+            }
             self.track_executor(now, id);
             return self.out.notify(Notice::StartEnded(self.agents.node_name(id).to_owned(), None));
         }

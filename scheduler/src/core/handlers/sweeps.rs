@@ -30,12 +30,18 @@ impl Core {
 
     pub(in crate::core) fn handle_sweep_timer(&mut self, now: Instant, id: &AgentId) {
         let Some(agent) = self.agents.get(id) else { return };
-        let vacant = agent.listing.is_some() && agent.executor.is_none() && !self.has_tasks_on(id);
-        if self.sweeps.handle_timer(now, id, vacant, &mut self.out) {
+        let is_vacant = agent.executor.is_none() && !self.has_tasks_on(id);
+        let can_launch = agent.listing.is_some() && (is_vacant || self.has_kept_executor(id));
+        if self.sweeps.handle_timer(now, id, can_launch, &mut self.out) {
             self.fail_sweep(now, id, "Mesos has said nothing of its task");
         } else if self.sweeps.due.contains(id) {
             self.request_offers(now);
         }
+    }
+
+    /// Such an executor may never get a pod, or exit. So it is given the sweep task, to confirm that the node is clean.
+    pub(super) fn has_kept_executor(&self, id: &AgentId) -> bool {
+        self.keeps_executors && self.agents.get(id).is_some_and(|agent| agent.pod_executor().is_some())
     }
 
     pub(super) fn handle_sweep_status(&mut self, now: Instant, status: &TaskStatus) {
@@ -53,9 +59,6 @@ impl Core {
     }
 
     fn fail_sweep(&mut self, now: Instant, id: &AgentId, cause: &str) {
-        if let Some(task) = self.sweeps.task_on(id).filter(|_| self.keeps_executors).cloned() {
-            self.change_readiness(id, |readiness| readiness.handle_failed_start(task.as_str(), cause));
-        }
         self.sweeps.fail(now, id, self.agents.node_name(id), cause, &mut self.out);
         self.notify_if_changed(id, |core| core.agents.forget_sweeper(id));
         self.retry_failing_agent(now, id);

@@ -133,16 +133,24 @@ fn a_list_from_before_the_launch_does_not_hide_the_executor() {
 }
 
 #[test]
-fn after_an_executors_death_the_sweep_comes_before_the_next_start() {
+fn the_next_kubelet_makes_a_sweep_needless_and_confirms_one_that_a_late_status_asks_for() {
     let mut fixture = Fixture::keeping_executors(true);
     fixture.exit("a", 9);
-    fixture.request_kubelet_and_wait(3);
-    let task = fixture.offer_vacant("a").unwrap();
-    assert!(sweep::is_task(&task.task_id));
-    fixture.end_task(&task, TaskState::TaskFinished);
-    fixture.exit_of(&task);
     fixture.request_kubelet_and_wait(1);
-    assert!(start::is_task(&fixture.offer_vacant("a").unwrap().task_id));
+    let start = fixture.offer_vacant("a").unwrap();
+    assert!(fixture.core.needs_sweep(&"a".into(), "a"));
+    fixture.end_task(&start, TaskState::TaskFinished);
+    assert!(!fixture.core.needs_sweep(&"a".into(), "a"));
+
+    let (task_id, agent_id) = ("default.db.u.00000001.v1".into(), Some("a".into()));
+    let (state, source) = (TaskState::TaskFailed.into(), Some(Source::Agent.into()));
+    fixture.handle_event(events::update(TaskStatus { task_id, agent_id, state, source, ..<_>::default() }));
+    fixture.wait(3);
+    fixture.offer(&[("a", 2.0)]);
+    let task = fixture.launched[1].clone();
+    assert!(sweep::is_task(&task.task_id) && task.executor == start.executor);
+    fixture.end_task(&task, TaskState::TaskFinished);
+    assert!(!fixture.core.needs_sweep(&"a".into(), "a"));
 }
 
 #[test]

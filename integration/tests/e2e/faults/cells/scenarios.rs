@@ -22,7 +22,7 @@ pub(super) fn cells() -> Vec<Cell> {
     use {Impact::*, Timing::*};
     vec![
         Cell::new("scheduler-dies-before-bind", None, HeldPods, scheduler_dies_before_bind),
-        Cell::new("launch-races-idle-exit", PodsEnd, OwnSetup, launch_races_idle_exit),
+        Cell::new("launch-races-exit", PodsEnd, OwnSetup, launch_races_exit),
         Cell::new("registry-stalls", None, HeldPods, registry_stalls),
         Cell::new("node-watch-expires", AllUnready, HeldPods, |testbed| watch_expires(testbed, NODE_API)),
         Cell::new("scheduler-watch-expires", AllUnready, HeldPods, |testbed| watch_expires(testbed, CONTROL_API)),
@@ -83,21 +83,19 @@ fn scheduler_dies_before_bind(testbed: &Testbed) {
 }
 
 /// The task reaches the agent while the executor is there, and would reach the executor only after it has gone.
-fn launch_races_idle_exit(testbed: &Testbed) {
+fn launch_races_exit(testbed: &Testbed) {
     let scale =
         |replicas| wait_for("scaling", || testbed.api.merge(STATEFUL_SET, &json!({"spec": {"replicas": replicas}})));
-    let (supervisor, child) = (testbed.process(VICTIM, "supervisor", None), testbed.process(VICTIM, "child", None));
+    let supervisor = testbed.process(VICTIM, "supervisor", None);
     scale(0);
     wait_for("the last task to end", || {
         !states(testbed, "tasks", "running").iter().any(|state| state == "TASK_RUNNING")
     });
     wait_for("the last pod to go", || testbed.monitor.pod_cgroups(0).is_empty());
-    // However slow this machine is, the executor does not leave before the launch.
-    [&supervisor, &child].iter().for_each(|process| process.signal(Signal::SIGSTOP));
     let racer = format!("racer-{}", testbed.next_serial());
     testbed.hold_launch(&pinned(manifest(testbed, &racer, SERVE), VICTIM));
-    [&child, &supervisor].iter().for_each(|process| process.signal(Signal::SIGCONT));
-    wait_for("the idle exit", || !testbed.processes(VICTIM, "supervisor").contains(&supervisor));
+    supervisor.signal(Signal::SIGTERM);
+    wait_for("the executor's exit", || !testbed.processes(VICTIM, "supervisor").contains(&supervisor));
     testbed.release();
     wait_for("the pod to start all the same", || has_recorded(testbed, "started", &racer));
     scale(1);

@@ -64,7 +64,9 @@ fn cordons_taints_and_labels_survive_a_new_agent_id_and_a_new_scheduler() {
     let fixture = Fixture::start(&machine);
     let Fixture { plane, mesos, .. } = &fixture;
     fixture.apply_rbac();
-    let scheduler = fixture.start_scheduler(&[]);
+    // With no runtime there is no kubelet, so only a Node whose executor starts on demand is ready.
+    let on_demand = ["--executor-suicide-timeout=20m"];
+    let scheduler = fixture.start_scheduler(&on_demand);
     plane.wait_for_condition(NODE, "Ready");
     plane.kubectl(&["cordon", NODE_NAME]);
     plane.kubectl(&["taint", "nodes", NODE_NAME, "disk=bad:NoSchedule"]);
@@ -76,7 +78,7 @@ fn cordons_taints_and_labels_survive_a_new_agent_id_and_a_new_scheduler() {
     plane.wait_until_gone(NODE);
 
     drop(scheduler);
-    let _scheduler = fixture.start_scheduler(&[]);
+    let _scheduler = fixture.start_scheduler(&on_demand);
     mesolet_daemon::tree::remove(&machine.dir().join("agent")).unwrap();
     mesos.start_agent();
     let after = plane.wait_for_condition(NODE, "Ready");
@@ -102,6 +104,9 @@ fn an_ended_pod_keeps_its_logs_until_its_agent_is_drained() {
         let output = machine.output(machine.mesolet(&["why", name, "--kubeconfig"]).arg(plane.kubeconfig()));
         output.success().stdout
     };
+    machine.step("an agent gets no executor before its first pod, and the scheduler stands in for the kubelet");
+    let node = plane.wait_for_condition(NODE, "Ready");
+    assert!(node.pointer(NO_LOAD_BALANCERS).is_some() && executors(mesos).is_empty(), "{node}");
     machine.step("logs outlast the idle timeout and a crash of the child");
     fail("nightly");
     machine.processes().iter().filter(|it| it.has_arg("--role=child")).for_each(|it| it.signal(Signal::SIGKILL));
@@ -115,6 +120,8 @@ fn an_ended_pod_keeps_its_logs_until_its_agent_is_drained() {
     assert!(why("nightly").contains("kubectl logs"));
     plane.kubectl(&["delete", "pod/nightly"]);
     wait_for("the idle exit", || executors(mesos).is_empty());
+    plane.wait_for_field(NODE, NO_LOAD_BALANCERS, "mesolet-idle");
+    plane.wait_for_field(NODE, "/status/daemonEndpoints/kubeletEndpoint/Port", 0);
 
     machine.step("a drain removes the logs, and why says so");
     fail("drained");
