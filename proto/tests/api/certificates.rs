@@ -183,3 +183,18 @@ async fn other_clients_accept_only_the_name_that_they_dialled() {
     assert_eq!(call(&client("localhost"), &mut server).await, Ok(()));
     assert_refused(call(&client("127.0.0.1"), &mut server).await, "not for 127.0.0.1;");
 }
+
+#[test]
+fn a_renewed_client_certificate_is_presented_once_its_key_matches() {
+    let dir = TempDir::new().unwrap();
+    let (cert, key) = (dir.path().join("cert"), dir.path().join("key"));
+    let [old, new] = ["old", "new"].map(|name| rcgen::generate_simple_self_signed([name.to_owned()]).unwrap());
+    fs::write(&cert, old.cert.pem()).unwrap();
+    fs::write(&key, old.signing_key.serialize_pem()).unwrap();
+    let config = tls::Files { ca: None, cert: Some(cert.clone()), key: Some(key.clone()) }.client_config().unwrap();
+    let presented = || config.client_auth_cert_resolver.resolve(&[], &[]).unwrap().cert[0].clone();
+    fs::write(&cert, new.cert.pem()).unwrap();
+    assert_eq!(presented(), *old.cert.der());
+    fs::write(&key, new.signing_key.serialize_pem()).unwrap();
+    assert_eq!(presented(), *new.cert.der());
+}
