@@ -86,6 +86,7 @@ pub(crate) const RESIZE_DURATION: Family = histogram(
 );
 pub(crate) const ADMISSION_REJECTIONS: Family =
     counter("kubelet_admission_rejections_total", "Pods that the node rejected.");
+pub(crate) const PREEMPTIONS: Family = counter("kubelet_preemptions", "Pods that were stopped for a critical pod.");
 pub(crate) const EVICTIONS: Family = counter("kubelet_evictions", "Pods that the node evicted.");
 
 pub(crate) const CGROUP_DURATION: Family =

@@ -14,6 +14,7 @@ use crate::Stage;
 use crate::metrics::Metrics;
 use crate::metrics::families::*;
 use crate::plan::{Action, Input};
+use crate::pod_error::Reason;
 
 /// Dropping it drops the pod's series.
 pub(super) struct PodMetrics {
@@ -100,6 +101,9 @@ impl PodMetrics {
             Input::Admitted(Ok(())) => self.metrics.observe(&POD_WORKER_START_DURATION, &[], self.arrived.elapsed()),
             Input::Admitted(Err(error)) => {
                 self.metrics.increment(&ADMISSION_REJECTIONS, &[("reason", rejection_label(&error.reason_text()))]);
+            }
+            Input::Evicted(eviction) if eviction.reason == Reason::Preempting => {
+                self.metrics.increment(&PREEMPTIONS, &[("preemption_signal", "")]);
             }
             Input::SandboxRan(result) => self.count_sandbox(result.is_ok(), pod),
             Input::Resized(resized) => {

@@ -1,6 +1,7 @@
 //! What a pod's life leaves in the metrics.
 
 use super::harness::{ONE, TestNode, advance, pod};
+use crate::eviction::Eviction;
 
 fn syncs(node: &TestNode, operation: &str) -> String {
     let series = format!("kubelet_pod_worker_duration_seconds_count{{operation_type=\"{operation}\"}} ");
@@ -50,6 +51,13 @@ async fn failures_are_counted_by_their_reason() {
     let error = r#"kubelet_started_containers_errors_total{code="ErrImageNeverPull",container_type="container"} 1"#;
     assert_eq!(node.samples("kubelet_started_containers_errors"), [error]);
     assert_eq!(node.samples("kubelet_admission"), [r#"kubelet_admission_rejections_total{reason="OutOfcpu"} 1"#]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_preemption_is_counted() {
+    let node = TestNode::running(ONE).await;
+    node.evict(Eviction::preemption(&pod("p", ONE))).await;
+    assert_eq!(node.samples("kubelet_preemptions"), [r#"kubelet_preemptions{preemption_signal=""} 1"#]);
 }
 
 #[tokio::test(start_paused = true)]

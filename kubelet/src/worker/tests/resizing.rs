@@ -73,6 +73,10 @@ async fn a_container_grows_and_shrinks_without_a_restart() {
         assert!(node.resize_conditions().is_empty());
     }
     assert_eq!((node.starts().len(), node.count_events("Normal ResizeCompleted: Pod resize completed: {")), (1, 2));
+    assert_eq!(
+        node.samples("kubelet_pod_resize"),
+        [r#"kubelet_pod_resize_duration_milliseconds_count{success="true"} 2"#]
+    );
 }
 
 #[tokio::test(start_paused = true)]
