@@ -144,8 +144,7 @@ pub(super) fn from_start(id: &str, error: ApiError) -> Error {
 pub(super) fn is_start_error(error: &ApiError) -> bool {
     let ApiError::DockerResponseServerError { message, .. } = error else { return false };
     ["the working directory ", "Cannot mkdir: "].iter().any(|start| message.starts_with(start))
-        || message.starts_with("mkdir ") && message.trim_end().ends_with(": not a directory")
-        || message.trim_end().ends_with("destination can't be '/'")
+        || [": not a directory", "destination can't be '/'"].iter().any(|end| message.trim_end().ends_with(end))
 }
 
 pub(super) fn ignore_not_found<T>(response: Result<T, ApiError>) -> Result<Option<T>> {
