@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use mesolet_contract::TaskRequests;
 use mesolet_pod::PodExt;
 use mesolet_pod::manifest::{self, Workload};
+use mesolet_scheduler::ReservedPorts;
 use serde::Serialize;
 
 use crate::framework::DefaultRequests;
@@ -41,6 +42,16 @@ struct Row<'a> {
     workload: &'a Workload,
 }
 
+impl Row<'_> {
+    fn refusals(&self) -> Vec<String> {
+        let reserved = ReservedPorts::default();
+        let ports = self.ports.iter().filter_map(|port| Some((port, reserved.owner(*port)?)));
+        let ports =
+            ports.map(|(port, owner)| format!("{} needs host port {port}, which is reserved for {owner}", self.name));
+        self.workload.refusals.iter().map(ToString::to_string).chain(ports).collect()
+    }
+}
+
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     let (manifests, errors) = manifest::read_partial(&options.files);
     let rows: Vec<_> = manifests.workloads.iter().map(|workload| row(workload, options.defaults)).collect();
@@ -53,7 +64,7 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     let mut remarks: Vec<_> =
         manifests.warnings.iter().chain(pod_warnings).map(|it| format!("warning: {it}\n")).collect();
     if matches!(options.output, Format::Json) {
-        remarks.extend(rows.iter().flat_map(|row| &row.workload.refusals).map(|it| format!("cannot run: {it}\n")));
+        remarks.extend(rows.iter().flat_map(Row::refusals).map(|it| format!("cannot run: {it}\n")));
     }
     match &errors {
         Some(errors) => remarks.extend(errors.to_string().lines().map(|line| format!("error: {line}\n"))),
@@ -84,7 +95,7 @@ fn table(rows: &[Row]) -> String {
     let mut table = String::from_iter(lines.next());
     for (row, line) in rows.iter().zip(lines) {
         table += line;
-        table.extend(row.workload.refusals.iter().map(|refusal| format!("  cannot run: {refusal}\n")));
+        table.extend(row.refusals().into_iter().map(|refusal| format!("  cannot run: {refusal}\n")));
     }
     table
 }

@@ -53,4 +53,5 @@ pub use self::framework::Framework;
 pub use self::leader_record::{ConsoleAddress, LeaderRecord};
 pub use self::manifests::StateDir;
 pub use self::policy::{InvalidPorts, Policy, PortSet, RolloutPolicy};
+pub use self::reserved_ports::ReservedPorts;
 pub use self::service::{Backend, Service};

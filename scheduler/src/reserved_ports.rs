@@ -32,7 +32,7 @@ impl ReservedPorts {
         self.0.extend(ports.into_iter().map(|port| (port, owner)));
     }
 
-    pub(crate) fn owner(&self, port: u16) -> Option<&'static str> {
+    pub fn owner(&self, port: u16) -> Option<&'static str> {
         self.0.get(&port).copied()
     }
 }

@@ -88,6 +88,12 @@ impl<'a> PodObservation<'a> {
             "Evicted" => failed("evicted", format!("it was evicted from {}", self.node)).fix(
                 "Request as much memory and ephemeral-storage as it uses: pods furthest over their request go first.",
             ),
+            "Preempting" => failed("evicted", format!("it had to make room on {}", self.node))
+                .fix("Leave room on the node for the critical pods that name it."),
+            _ if reason.starts_with("OutOf") || matches!(reason, "NodeAffinity" | "NodePorts" | "TaintToleration") => {
+                failed("refused", format!("it does not fit {} ({reason})", self.node))
+                    .fix("Change what is named in the pod, free it on the node, or remove the pod's nodeName.")
+            }
             "DeadlineExceeded" => {
                 failed("deadline", "it ran for longer than allowed".to_owned()).fix("Raise activeDeadlineSeconds.")
             }

@@ -35,6 +35,9 @@ fn the_table_shows_what_each_pod_requests_and_why_one_cannot_run() {
             "  cannot run: pods/a.yaml:10: spec.os.name: not supported: mesolet runs Linux containers only",
         ]
     );
+    machine.write("pods/a.yaml", MANIFEST.replace("8080", "5051"));
+    let table = check(&machine, &["pods"]).success().stdout;
+    assert!(table.contains("cannot run: web needs host port 5051, which is reserved for the Mesos agent"), "{table}");
 }
 
 #[test]

@@ -35,6 +35,23 @@ fn a_standalone_kubelet_works_as_a_kubernetes_node() {
         wait_for("the starting event", || plane.list("events").iter().any(|event| event["reason"] == "Starting"));
     });
 
+    machine.check("the Node's labels and extended resources decide admission", || {
+        plane.kubectl(&[
+            "patch",
+            "node/node1",
+            "--subresource=status",
+            r#"--patch={"status":{"capacity":{"a.io/b":1}}}"#,
+        ]);
+        plane.wait_for_field("node/node1", "/status/allocatable/a.io~1b", "1");
+        for (name, spec, reason) in [
+            ("greedy", json!({"containers": [{"resources": {"limits": {"a.io/b": 2}}}]}), "OutOfa.io/b"),
+            ("selective", json!({"nodeSelector": {"disk": "ssd"}, "containers": [{}]}), "NodeAffinity"),
+        ] {
+            plane.apply(bound(name, spec));
+            plane.wait_for_field(&format!("pod/{name}"), "/status/reason", reason);
+            plane.kubectl(&["delete", "pod", name]);
+        }
+    });
     machine.check("claims reach their volumes", || claims_reach_their_volumes(&machine, &plane));
 
     machine.step("a pod with a probe starts");

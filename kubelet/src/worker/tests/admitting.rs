@@ -53,6 +53,15 @@ async fn only_a_scheduled_source_skips_the_node_selector_and_may_use_host_namesp
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_critical_pod_starts_once_its_victim_has_failed() {
+    let node = with_flags(&[("max-pods", "1")]).await;
+    node.apply(pod("victim", ONE)).await;
+    node.apply(pod("critical", &format!("priorityClassName: system-node-critical, {ONE}"))).await;
+    assert_rejected(&node, "victim", "Preempting", "in order to admit critical pod");
+    assert_eq!(node.status("critical")["phase"], "Running");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pod_over_the_limit_is_rejected_and_a_removed_pod_frees_its_place() {
     // The node has two cores.
     for limit in [("max-pods", "2"), ("pods-per-core", "1")] {
