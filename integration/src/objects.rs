@@ -41,6 +41,7 @@ const RESOURCES: &[(&str, &[&str], bool)] = &[
     ("apis/coordination.k8s.io/v1", &["leases", "lease"], NAMESPACED),
     ("apis/policy/v1", &["poddisruptionbudgets", "pdb"], NAMESPACED),
     ("apis/rbac.authorization.k8s.io/v1", &["clusterroles", "clusterrole"], CLUSTER_WIDE),
+    ("apis/storage.k8s.io/v1", &["csinodes", "csinode"], CLUSTER_WIDE),
 ];
 
 /// What `kubectl get ARGUMENTS --ignore-not-found -o json` prints, with `null` for an object that does not exist.

@@ -167,8 +167,7 @@ impl<'a> Restart<'a> {
     }
 
     async fn replace(&mut self, executor: String) -> Result<(), RestartError> {
-        let heartbeat = |node: &Node| ready_condition(node).and_then(|ready| ready.last_heartbeat_time.clone());
-        let before = heartbeat(&self.node().await?);
+        let before = ready_condition(&self.node().await?).cloned();
         self.update_node(|_| Some(patch(json!({RESTART_EXECUTOR: executor}), None))).await?;
         (self.progress)(Progress::Replacing(executor.clone()));
         loop {
@@ -181,7 +180,7 @@ impl<'a> Restart<'a> {
                     format!("the Node to be ready: {}", ready.message.as_deref().unwrap_or_default())
                 }
                 // The annotation may change before the old kubelet's status is overwritten.
-                Some(_) if heartbeat(&node) != before => return Ok(()),
+                Some(ready) if Some(ready) != before.as_ref() => return Ok(()),
                 _ => "the new kubelet to report".to_owned(),
             };
             self.wait_for(awaited);

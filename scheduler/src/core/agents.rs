@@ -59,7 +59,7 @@ pub(super) struct AgentListing {
     pub(super) ip: Option<IpAddr>,
     pub(super) port: u16,
     pub(super) active: bool,
-    /// An operator has deactivated or drained the agent, so Mesos does not offer it.
+    /// An operator has deactivated or drained the agent. It is then not `active` either.
     pub(super) deactivated: bool,
     /// The agent has been in an `AgentList`, which has the executors, and not only in an `AGENT_ADDED` event.
     pub(super) executors_known: bool,
@@ -320,7 +320,7 @@ impl AgentRegistry {
     pub(super) fn handle_offers(&mut self, id: &AgentId, offers: &AgentOffers, busy: bool, kubelet_port: KubeletPort) {
         let Some(agent) = self.agents.get_mut(id) else { return };
         if let Some(listing) = &mut agent.listing {
-            listing.deactivated = false;
+            (listing.active, listing.deactivated) = (true, false);
         }
         agent.blocked = match agent.executor.as_ref().filter(|executor| offers.executors().contains(&executor.id)) {
             Some(it) => (it.is_sweeper || it.draining || it.exiting).then_some(ExecutorStartingOrEnding),

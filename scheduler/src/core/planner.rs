@@ -173,9 +173,13 @@ impl<'a> OfferPlanner<'a> {
         // Report a permanent reason (selector, agent too small) before a temporary one (other pods, the last offer).
         let check = |id: &AgentId, agent: &Agent| {
             let not_ready = agent.not_ready(state.policy, state.master_region);
-            // A Node that is not ready has a taint, which says less than the cause.
+            // A Node that is not ready has a taint, and may still count as new, which says less than the cause.
             let filtered = match filters.check(id) {
-                Err(UnschedulableReason::Taint(_)) if not_ready.is_some() => Ok(()),
+                Err(UnschedulableReason::Taint(_) | UnschedulableReason::ReservedForDaemonSets)
+                    if not_ready.is_some() =>
+                {
+                    Ok(())
+                }
                 filtered => filtered.map(drop),
             };
             if filtered.as_ref().err().is_none_or(UnschedulableReason::depends_on_other_pods) {

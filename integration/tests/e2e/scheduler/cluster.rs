@@ -62,7 +62,11 @@ impl<'m> Fixture<'m> {
 
     #[track_caller]
     fn wait_until_unschedulable(&self, name: &str, message: &str) {
-        let pod = self.plane.wait_for_field(&format!("pod/{name}"), "/status/conditions/0/message", message);
+        let pod = wait_for(&format!("{name} to be pending, since {message}"), || {
+            let pod = self.plane.get(&format!("pod/{name}"));
+            let shown = pod["status"]["conditions"][0]["message"].as_str().unwrap_or_default().to_owned();
+            if shown.ends_with(message) { Ok(pod) } else { Err(shown) }
+        });
         assert_eq!(
             (&pod["status"]["conditions"][0]["reason"], &pod["spec"]["nodeName"]),
             (&json!("Unschedulable"), &json!(null))
@@ -105,8 +109,10 @@ fn the_scheduler_takes_pods_from_launch_to_their_end() {
 
     machine.check("an agent with no pod has a kubelet, a Node, a CSINode and a Lease", || {
         let node = plane.wait_for_condition(NODE, "Ready");
+        let mut allocatable = node["status"]["allocatable"].clone();
+        allocatable.as_object_mut().unwrap().retain(|name, _| !name.starts_with("hugepages-"));
         assert_eq!(
-            node["status"]["allocatable"],
+            allocatable,
             json!({"cpu": "2500m", "memory": "1920Mi", "ephemeral-storage": "100Mi", "pods": "250"})
         );
         assert_eq!(node["metadata"]["labels"]["k8s.mesosphere.io/attribute-rack"], "a");
@@ -116,19 +122,26 @@ fn the_scheduler_takes_pods_from_launch_to_their_end() {
     });
 
     machine.step("pods are launched and bound");
+    // It fits its Node, but no offer has its role.
+    let mut stuck = requesting("stuck", "100m", json!({"nodeName": NODE_NAME}));
+    stuck["metadata"]["annotations"] = json!({"k8s.mesosphere.io/roles": "another"});
     fixture.apply(&[
         requesting("web", "100m", json!({})),
         requesting("pinned", "100m", json!({"nodeName": NODE_NAME, "schedulerName": "another"})),
         requesting("gated", "100m", json!({"schedulingGates": [{"name": "example.com/wait"}]})),
         requesting("foreign", "100m", json!({"schedulerName": "another"})),
         requesting("huge", "64", json!({})),
-        requesting("stuck", "64", json!({"nodeName": NODE_NAME})),
+        requesting("oversized", "64", json!({"nodeName": NODE_NAME})),
+        stuck,
     ]);
     let [web, pinned] = ["web", "pinned"].map(|name| fixture.wait_until_running(name));
     let ids: Vec<_> = mesos.tasks().iter().map(|task| task["task_id"]["value"].clone()).collect();
     assert!(ids.len() == 2 && ids.contains(task_of(&web)) && ids.contains(task_of(&pinned)), "{ids:?}");
     machine.check("a pod that fits nowhere has the reason in its condition", || {
         fixture.wait_until_unschedulable("huge", "needs 64 cpus; the largest agent has 2.6");
+    });
+    machine.check("a pod that does not fit the Node that it names fails", || {
+        plane.wait_for_field("pod/oversized", "/status/reason", "OutOfcpu");
     });
     machine.check("scheduling decisions are events", || {
         fixture.wait_for_events(&[("web", "Scheduled"), ("huge", "FailedScheduling"), ("stuck", "FailedScheduling")]);

@@ -19,7 +19,7 @@ use self::object::{NodeOwner, ObservedNode};
 use self::saved::{NodeSettings, SavedNode, SavedNodes};
 use super::selector::AgentSelector;
 use super::work_queue::{WorkQueue, WriteResult};
-use crate::core::{AgentDescription, Core, Notice, Timers};
+use crate::core::{AgentDescription, Core, NotReadyReason, Notice, Timers};
 
 /// Mesos sends no event when an unreachable agent is marked gone, so the master is asked about it this often.
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
@@ -75,6 +75,11 @@ pub(crate) struct NodeController {
     agent_changes: BTreeSet<String>,
     /// The cordoned Nodes whose executor needs a restart, since [`Self::restart_drained`].
     cordoned_to_restart: BTreeSet<String>,
+}
+
+/// The node lifecycle controller then says that the Node's state is unknown.
+fn may_be_disconnected(info: &AgentDescription) -> bool {
+    !info.active && info.not_ready.as_ref().is_none_or(|it| it.reason != NotReadyReason::AgentDeactivated)
 }
 
 impl NodeController {
@@ -351,7 +356,7 @@ impl NodeController {
         };
         if let Some(patch) = node.metadata_patch(agent, &info, &self.owner) {
             return Some(NodeWrite::Patch(patch));
-        } else if !node.lacks_kubelet(&info) || !info.active {
+        } else if !node.lacks_kubelet(&info) || may_be_disconnected(&info) {
             return None;
         }
         if tracked.lease_renewed.is_none_or(|last| now >= last + RENEWAL_PERIOD) {

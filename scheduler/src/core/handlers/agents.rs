@@ -50,10 +50,10 @@ impl Core {
         let missing: Vec<_> = self.agents.iter().map(|(id, _)| id).filter(|id| !listed.contains(id)).cloned().collect();
         missing.iter().for_each(|id| self.handle_agent_removed(id));
         self.agents.free_unused_totals();
-        // No event says that an agent has been reactivated, and the framework gets no offer while it is suppressed.
-        let is_deactivated_node =
-            |agent: &Agent| agent.node_object.is_some() && agent.listing.as_ref().is_some_and(|it| it.deactivated);
-        if self.keeps_executors && self.agents.iter().any(|(_, agent)| is_deactivated_node(agent)) {
+        // No event says that an agent is active again, and the framework gets no offer while it is suppressed.
+        let is_inactive_node =
+            |agent: &Agent| agent.node_object.is_some() && agent.listing.as_ref().is_some_and(|it| !it.active);
+        if self.keeps_executors && self.agents.iter().any(|(_, agent)| is_inactive_node(agent)) {
             self.request_agent_list(now);
         }
     }

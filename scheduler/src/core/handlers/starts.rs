@@ -53,7 +53,7 @@ impl Core {
         agent.node_object.is_some()
             && agent.executor.is_none()
             && agent.is_known_vacant()
-            && agent.listing.as_ref().is_some_and(|listing| listing.active && !listing.deactivated)
+            && agent.listing.as_ref().is_some_and(|listing| listing.active)
             && agent.not_ready(&self.policy, self.master_region.as_deref()).is_none_or(|it| it.reason.may_pass())
             && !self.is_busy(id)
     }
