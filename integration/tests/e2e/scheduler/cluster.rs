@@ -1,5 +1,6 @@
 //! `mesolet scheduler --kubeconfig`, against a real API server and under the shipped RBAC rules.
 
+mod extended_resources;
 mod removals;
 
 use std::path::PathBuf;
