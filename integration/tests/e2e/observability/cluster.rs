@@ -81,7 +81,7 @@ fn why_and_status_explain_a_clusters_pods() {
         "rejected",
         json!({"nodeName": "agent-1", "containers": [{"resources": {"requests": {"cpu": "64"}}}]}),
     ));
-    operator.check_why("reserved", "port-reserved", "reserved for the kubelet", "another hostPort");
+    operator.check_why("reserved", "port-reserved", "port 10250 for the kubelet", "another hostPort");
     operator.check_why("rejected", "refused", "does not fit agent-1 (OutOfcpu)", "nodeName");
 
     machine.check("why suggests names for an unknown pod", || {
