@@ -48,8 +48,8 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Tasks keep ending before their pod begins.
-          description: Most often agents cannot fetch or start the executor. `mesolet why POD` has the agent's message.
+          summary: Tasks keep ending before their pod or kubelet begins.
+          description: Most often agents cannot fetch or start the executor. `mesolet status` or `mesolet why POD` has the message.
       - alert: MesoletTasksUnreachable
         expr: mesolet_scheduler_tasks{state="TASK_UNREACHABLE"} > 0
         for: 5m

@@ -65,7 +65,7 @@ impl Metrics {
             subscriptions: register(all, "subscriptions", "Times that it has subscribed"),
             offers: register(all, "offers", "Offers received"),
             launches: register(all, "launches", "Tasks launched"),
-            failed_launches: register(all, "false_starts", "Tasks that ended before their pod began"),
+            failed_launches: register(all, "false_starts", "Tasks that ended before their pod or kubelet began"),
             ended: register(all, "ended_tasks", "Tasks that ended with their pod, by state"),
             errors: register(all, "mesos_errors", "Failures in talking to the master, by kind"),
             step,
@@ -82,7 +82,7 @@ impl Metrics {
         match notice {
             Notice::Subscribed(_) => self.subscriptions.inc(),
             Notice::Launched(..) => self.launches.inc(),
-            Notice::LaunchFailed { .. } => self.failed_launches.inc(),
+            Notice::LaunchFailed { .. } | Notice::StartEnded(_, Some(_)) => self.failed_launches.inc(),
             Notice::Ended(_, termination) if termination.task.is_some() => {
                 self.ended.get_or_create(&[("state", termination.state.as_str_name())]).inc()
             }

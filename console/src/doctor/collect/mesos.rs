@@ -124,7 +124,8 @@ fn last_launches(state: GetState, framework: &str) -> BTreeMap<AgentId, LaunchRe
         status.state(),
         status.reason.and_then(|it| it.try_into().ok()),
     ) {
-        (TaskState::TaskStarting | TaskState::TaskRunning, _) => Some(LaunchResult::Started),
+        // A task with no pod has only its last status.
+        (TaskState::TaskStarting | TaskState::TaskRunning | TaskState::TaskFinished, _) => Some(LaunchResult::Started),
         (_, Some(Reason::ContainerLaunchFailed | Reason::ExecutorRegistrationTimeout)) => {
             Some(LaunchResult::Failed { message: status.message_without_quoted_task().to_owned() })
         }

@@ -51,7 +51,7 @@ export const LISTS = {
     empty: "The master lists no agents.",
     columns: [
       ["Node", "name", "name", (agent) => nodeLink(agent.node, { class: "row clip", "data-key": agent.id })],
-      ["State", "state", "state", (agent) => badge(agent.state)],
+      ["State", "state", "state", agentState],
       ["CPU", "share", "cpus", (agent) => shares(agent.resources.cpus, number)],
       ["Memory", "share", "mem", (agent) => shares(agent.resources.mem, memory)],
       ["Pods", "narrow", "pods", (agent) => number(agent.pods)],
@@ -69,6 +69,10 @@ function task(pod, { framework }) {
   if (!pod.task) return none();
   const attempt = pod.task.id.split(".").at(-2);
   return h("code", { title: pod.task.id }, sandboxLink(framework, pod.task, attempt) ?? attempt);
+}
+
+function agentState({ state, notReady }) {
+  return state === "active" && notReady ? h("span", { title: notReady }, badge("unready")) : badge(state);
 }
 
 function executor(agent) {
