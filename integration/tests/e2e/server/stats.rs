@@ -61,7 +61,9 @@ pub(super) fn check(machine: &Machine, plane: &ControlPlane, admin: &Client) {
             sample(&resource, &["node_cpu_usage_seconds_total "]),
         ];
         assert!(0.0 < container && container <= whole && whole < node, "{resource}");
-        let mut usage = resource.lines().filter(|line| !line.starts_with('#') && line.contains("_usage_"));
+        let mut usage = resource
+            .lines()
+            .filter(|line| !line.starts_with('#') && (line.contains("_usage_") || line.contains("_bytes")));
         assert!(usage.all(|line| line.split(' ').count() == 3), "a sample has no time");
     });
 
@@ -85,7 +87,8 @@ pub(super) fn check(machine: &Machine, plane: &ControlPlane, admin: &Client) {
     machine.check("/metrics counts containers and pod starts", || {
         let page = admin.text("/metrics");
         assert_eq!(sample(&page, &["kubelet_running_containers{", "\"running\""]), 2.0);
-        assert_eq!(sample(&page, &["kubelet_started_containers_total{"]), 4.0);
+        let failed = sample(&page, &["kubelet_started_containers_errors_total{", "ErrImageNeverPull"]);
+        assert_eq!(sample(&page, &["kubelet_started_containers_total{"]) - failed, 4.0);
         assert_eq!(sample(&page, &["kubelet_pod_start_duration_seconds_count"]), 3.0);
         assert_eq!(sample(&page, &["volume_manager_total_volumes{", "empty-dir", "actual"]), 1.0);
         assert!(sample(&page, &["kubelet_runtime_operations_total{", "\"start_container\""]) >= 4.0);
