@@ -135,7 +135,7 @@ fn no_task_ends_until_the_kubelet_has_reported_on_the_latest_spec() {
     fixture.launch(100);
     fixture.restart();
     assert!(fixture.apply(Event::Tick).is_empty() && fixture.grant() == 600);
-    assert_eq!(fixture.report(500, None), ["ask 400"]);
+    assert_eq!(fixture.report(500, None), ["TaskFinished extra-2"]);
 }
 
 #[test]
