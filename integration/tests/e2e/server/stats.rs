@@ -90,7 +90,7 @@ pub(super) fn check(machine: &Machine, plane: &ControlPlane, admin: &Client) {
         let failed = sample(&page, &["kubelet_started_containers_errors_total{", "ErrImageNeverPull"]);
         assert_eq!(sample(&page, &["kubelet_started_containers_total{"]) - failed, 4.0);
         assert_eq!(sample(&page, &["kubelet_pod_start_duration_seconds_count"]), 3.0);
-        assert_eq!(sample(&page, &["volume_manager_total_volumes{", "empty-dir", "actual"]), 1.0);
+        assert_eq!(sample(&page, &["volume_manager_total_volumes{", "empty-dir", "actual"]), 2.0);
         assert!(sample(&page, &["kubelet_runtime_operations_total{", "\"start_container\""]) >= 4.0);
         assert!(sample(&page, &["rest_client_requests_total{", "\"200\"", "PATCH"]) >= 3.0);
         assert!(sample(&page, &["process_resident_memory_bytes"]) > MIB);
