@@ -36,6 +36,7 @@ mod manifests;
 pub mod one_shot;
 mod policy;
 mod reserved_ports;
+mod resize;
 mod service;
 mod storage;
 pub mod teardown;

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use mesolet_contract::{StatusUpdate, TaskId};
 use mesolet_daemon::Backoff;
 use mesolet_proto::client::MasterClient;
-use mesolet_proto::resources::{CPUS, Resources, Scalar};
 use mesolet_proto::v1::master::call::Type::GetTasks;
 use mesolet_proto::v1::{AgentId, Task, TaskState};
+
+use crate::core::TaskSize;
 
 /// Long enough for a failover. There must be a limit, because listed pods are not bound until the call ends.
 const LIST_TIMEOUT: Duration = Duration::from_secs(300);
@@ -20,7 +21,7 @@ pub(crate) struct PastTask {
     /// The final state and message, if the task has ended.
     pub(super) end: Option<(TaskState, String)>,
     /// What the task was launched with, which a resized pod no longer shows. `None` unless the master has said.
-    pub(super) cpus: Option<Scalar>,
+    pub(super) size: Option<TaskSize>,
 }
 
 impl PastTask {
@@ -28,7 +29,7 @@ impl PastTask {
         let message = task.statuses.last().map(|status| status.message().to_owned()).unwrap_or_default();
         let end = task.state().is_terminal().then(|| (task.state(), message));
         let id = task.task_id.as_str().parse().ok().filter(|_| StatusUpdate::may_have_run(&task))?;
-        Some(Self { task: id, agent: task.agent_id, end, cpus: Some(Resources::from(task.resources).scalar(CPUS)) })
+        Some(Self { task: id, agent: task.agent_id, end, size: Some(TaskSize::of(&task.resources.into())) })
     }
 }
 

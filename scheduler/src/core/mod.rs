@@ -86,7 +86,7 @@ use self::queue::PodQueue;
 pub(crate) use self::readiness::{NotReady, NotReadyReason};
 use self::reconciler::{RECONCILE_INTERVAL, Reconciler, TASK_LIST_TIMEOUT};
 use self::resources::KubeletPort;
-pub(crate) use self::resources::usable_roles;
+pub(crate) use self::resources::{TaskSize, usable_roles};
 use self::rollout::RolloutController;
 use self::starts::Starts;
 use self::sweeps::Sweeps;

@@ -18,6 +18,7 @@ use super::assumed::AssumedPods;
 use super::gangs::Gangs;
 use super::nominations::Nominations;
 use super::offers::{AgentOffers, CycleOffers, OfferPool};
+use super::outbox::Launch;
 use super::port_conflicts::PortConflicts;
 use super::queue::{PodEntry, PodQueue};
 use super::resources::{AgentCapacity, DiskRequest, KubeletPort, OfferAllocation};
@@ -251,11 +252,10 @@ fn victims_on<'a>(
     agent: AgentCapacity,
     preemptor_priority: i32,
 ) -> Vec<TaskVictim<'a>> {
-    let idle_agent = AgentCapacity { has_executor: true, ..agent };
     let live = state.tasks.on_agent(id).filter(|task| !is_out_of_contact(task.state) && task.kill.is_none());
-    let ranked = live.map(|task| &task.launch.task).filter_map(|task| {
+    let ranked = live.filter_map(|Task { launch: Launch { task, .. }, size, .. }| {
         let pod = state.pods.get(task.uid()).filter(|pod| pod.from_api && pod.priority() < preemptor_priority)?;
-        let resources = (task, pod.request()?.allocate(idle_agent, agent.total?, [].iter(), state.policy).ok()?.task);
+        let resources = (task, pod.request()?.held((*size)?, agent, state.policy)?);
         Some((pod.rank, Victim { uid: task.uid(), pod: pod.bundle.pod(), priority: pod.priority(), resources }))
     });
     BTreeMap::from_iter(ranked).into_values().collect()

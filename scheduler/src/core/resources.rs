@@ -24,7 +24,7 @@ const ROLES_ANNOTATION: &str = "k8s.mesosphere.io/roles";
 const UNRESERVED: &str = "*";
 pub(super) const KUBELET_PORT_FLAG: &str = "--kubelet-port=";
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) struct ResourceRequest {
     pub(super) host_ports: Vec<HostPort>,
     /// How many ports the pod takes from the offer without naming their numbers.
@@ -39,7 +39,20 @@ pub(super) struct ResourceRequest {
     has_node_name: bool,
 }
 
-#[derive(PartialEq)]
+/// The resources of a task that a resize can make its pod differ from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TaskSize {
+    pub(super) cpus: Scalar,
+    mem: Scalar,
+}
+
+impl TaskSize {
+    pub(crate) fn of(resources: &Resources) -> Self {
+        Self { cpus: resources.scalar(CPUS), mem: resources.scalar(MEM) }
+    }
+}
+
+#[derive(Clone, PartialEq)]
 struct ScalarRequest {
     name: String,
     pod: Scalar,
@@ -189,8 +202,28 @@ impl ResourceRequest {
         })
     }
 
-    pub(super) fn cpus(&self) -> Scalar {
-        self.scalars.iter().filter(|it| it.name == CPUS).map(|it| it.pod).sum()
+    pub(super) fn size(&self) -> TaskSize {
+        let amount = |name| self.scalars.iter().filter(|it| it.name == name).map(|it| it.pod).sum();
+        TaskSize { cpus: amount(CPUS), mem: amount(MEM) }
+    }
+
+    /// What the end of a running pod would free. Its own task has the `launched` size, and extra tasks hold the rest.
+    pub(super) fn held(&self, launched: TaskSize, agent: AgentCapacity, policy: &Policy) -> Option<Resources> {
+        let requested = self.size();
+        let grown = TaskSize { cpus: requested.cpus.max(launched.cpus), mem: requested.mem.max(launched.mem) };
+        // A request that is larger than the agent was never allocated.
+        [grown, launched].into_iter().find_map(|size| {
+            let mut request = self.clone();
+            for scalar in &mut request.scalars {
+                match scalar.name.as_str() {
+                    CPUS => scalar.pod = size.cpus,
+                    MEM => scalar.pod = size.mem,
+                    _ => {}
+                }
+            }
+            let idle_agent = AgentCapacity { has_executor: true, ..agent };
+            Some(request.allocate(idle_agent, agent.total?, [].iter(), policy).ok()?.task)
+        })
     }
 
     /// The resources of an extra task for the pod, if `free` has them under the pod's roles.

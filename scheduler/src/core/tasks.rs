@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use mesolet_contract::{ExecutorResponse, Request, SecretPolicy, StatusUpdate, TaskId};
 use mesolet_daemon::Backoff;
 use mesolet_pod::PodUid;
-use mesolet_proto::resources::Scalar;
 use mesolet_proto::v1::scheduler::call;
 use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, KillPolicy, OfferId, TaskState, TaskStatus};
 
 use super::outbox::{Launch, Notice, Outbox, Timer};
 use super::queue::InvalidPod;
+use super::resources::TaskSize;
 
 /// How long a launch may go unanswered before its offers are declined, in case the `ACCEPT` was lost.
 pub(super) const LAUNCH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -32,7 +32,7 @@ pub(super) struct Task {
     pub(super) launch: Launch,
     pub(super) state: TaskState,
     /// `None` for an earlier scheduler's task whose pod is unknown.
-    pub(super) cpus: Option<Scalar>,
+    pub(super) size: Option<TaskSize>,
     pub(super) executor_status: Option<StatusUpdate>,
     /// The pod is the API server's, and may be bound to this task once it has started.
     pub(super) from_api: bool,
@@ -70,7 +70,7 @@ impl Task {
         Self {
             state: if launch.started { TaskState::TaskStarting } else { TaskState::TaskStaging },
             launch,
-            cpus: None,
+            size: None,
             executor_status: None,
             from_api,
             offers: Vec::new(),
@@ -154,16 +154,16 @@ impl TaskTable {
         self.tasks.insert(task.launch.task.clone(), task);
     }
 
-    pub(super) fn set_cpus(&mut self, id: &TaskId, cpus: Scalar) {
+    pub(super) fn set_size(&mut self, id: &TaskId, size: TaskSize) {
         if let Some(task) = self.tasks.get_mut(id) {
-            task.cpus = Some(cpus);
+            task.size = Some(size);
         }
     }
 
     /// Takes what the pod requests for the size of its task, unless that is known.
-    pub(super) fn assume_cpus(&mut self, uid: &PodUid, cpus: Scalar) {
+    pub(super) fn assume_size(&mut self, uid: &PodUid, size: TaskSize) {
         if let Some(task) = self.by_pod.get(uid).and_then(|id| self.tasks.get_mut(id)) {
-            task.cpus.get_or_insert(cpus);
+            task.size.get_or_insert(size);
         }
     }
 

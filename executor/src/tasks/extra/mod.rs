@@ -62,7 +62,7 @@ impl TaskTable {
             by_parent.entry(extra.parent.clone()).or_default().push((id.clone(), extra.clone()));
         }
         let may_grow =
-            self.tasks.iter().filter(|(id, task)| task.outgrows_itself() || self.open_requests.contains_key(id));
+            self.tasks.iter().filter(|(id, task)| task.needs_extra_task() || self.open_requests.contains_key(id));
         for (id, _) in may_grow {
             by_parent.entry(id.clone()).or_default();
         }
@@ -129,7 +129,7 @@ impl TaskTable {
 
 impl Task {
     /// Whether the pod requests more than its own task holds.
-    fn outgrows_itself(&self) -> bool {
+    fn needs_extra_task(&self) -> bool {
         let both = self.pod().zip(self.requests);
         both.is_some_and(|(pod, it)| !capacity(pod.resources).covers(it.in_use.max(it.deferred.unwrap_or_default())))
     }

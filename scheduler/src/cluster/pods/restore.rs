@@ -34,12 +34,12 @@ impl PodController {
         // If a pod has several tasks the last one wins, and the list has the live tasks last.
         let by_pod = BTreeMap::from_iter(tasks.into_iter().map(|past| (past.task.uid().clone(), past)));
         for (uid, past) in by_pod {
-            let (task, cpus) = (past.task.clone(), past.cpus);
+            let (task, size) = (past.task.clone(), past.size);
             if self.pods.get(&uid).is_some_and(|tracked| tracked.awaits_past_tasks) {
                 self.apply_past_task(now, core, nodes, past);
             }
-            if let Some(cpus) = cpus {
-                core.set_task_cpus(&task, cpus);
+            if let Some(size) = size {
+                core.set_task_size(&task, size);
             }
         }
         let waiting =

@@ -112,7 +112,7 @@ impl TrackedPod {
             (_, TaskPhase::Ended { termination, .. }) => Some(termination.state),
             _ => None,
         };
-        Some(PastTask { task, agent, end: end.map(|state| (state, String::new())), cpus: None })
+        Some(PastTask { task, agent, end: end.map(|state| (state, String::new())), size: None })
     }
 
     /// Makes this the pod's task for good, even if this scheduler has launched another in the meantime.

@@ -13,6 +13,7 @@ use super::status::{is_mirror, is_terminal};
 use super::tracked::{TrackedPod, annotated_task, node_name};
 use crate::cluster::nodes::NodeController;
 use crate::core::Core;
+use crate::resize::use_allocated_requests;
 
 /// The tasks of deleted pods are remembered here because the master's list has only the last thousand tasks, and none
 /// after the master restarts.
@@ -70,8 +71,8 @@ impl PodController {
         }
         if node_name(&pod).is_some() && annotated_task(uid, &pod).is_some() {
             drop_kubelet_fields(&mut pod);
-            use_allocated_requests(&mut pod);
         }
+        use_allocated_requests(&mut pod);
         let pod = Arc::new(pod);
         self.by_node.extend(node_name(&pod).map(|node| (node.to_owned(), uid.clone())));
         let tracked = self.pods.entry(uid.clone()).or_insert_with(|| TrackedPod::new(uid, pod.clone()));
@@ -110,17 +111,5 @@ fn drop_kubelet_fields(pod: &mut Pod) {
     }
     for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
         (container.env, container.env_from, container.volume_mounts) = (None, None, None);
-    }
-}
-
-/// The spec of a pod that is being resized may desire far more than its tasks hold.
-fn use_allocated_requests(pod: &mut Pod) {
-    let Some((spec, status)) = pod.spec.as_mut().zip(pod.status.as_ref()) else { return };
-    let statuses = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
-        let allocated = statuses().find(|it| it.name == container.name).and_then(|it| it.allocated_resources.as_ref());
-        if let Some((resources, allocated)) = container.resources.as_mut().zip(allocated) {
-            resources.requests = Some(allocated.clone());
-        }
     }
 }

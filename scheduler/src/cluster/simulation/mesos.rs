@@ -177,7 +177,7 @@ impl FakeMesos {
                 task: task.clone(),
                 agent: agent.clone(),
                 end: end.map(|state| (state, String::new())),
-                cpus: None,
+                size: None,
             }
         };
         self.started_tasks.iter().map(past).collect()

@@ -5,10 +5,9 @@
 //! rules, to the Node and to the pods that have tasks there. What other frameworks use does not count: a pod that lacks
 //! only an offer waits.
 
-use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::admission::{self, Decision, NodeFit, Rejection};
 use mesolet_pod::{PodExt, PodUid};
 use mesolet_proto::resources::Scalar;
@@ -100,9 +99,7 @@ impl Core {
         let live = self.tasks.on_agent(id).filter(|task| task.kill.is_none());
         let others =
             live.filter_map(|task| self.pods.get(task.launch.task.uid())).filter(|it| !is_stopping(it.bundle.pod()));
-        let others =
-            Vec::from_iter(others.map(|it| (it.from_api.then(|| it.bundle.uid()), as_allocated(it.bundle.pod()))));
-        let others = Vec::from_iter(others.iter().map(|(uid, other)| (*uid, &**other)));
+        let others = Vec::from_iter(others.map(|it| (it.from_api.then(|| it.bundle.uid()), &**it.bundle.pod())));
         let fit = NodeFit {
             allocatable: &allocatable,
             matches_affinity: entry.info.selects(node),
@@ -125,20 +122,4 @@ fn is_stopping(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_some()
         || matches!(phase, Some("Succeeded" | "Failed"))
         || admission::is_preempted(pod)
-}
-
-/// The pod without a resize that its kubelet has deferred or found infeasible.
-fn as_allocated(pod: &Pod) -> Cow<'_, Pod> {
-    let is_pending = |status: &&PodStatus| status.conditions.iter().flatten().any(|it| it.type_ == "PodResizePending");
-    let Some(status) = pod.status.as_ref().filter(is_pending) else { return Cow::Borrowed(pod) };
-    let mut allocated = pod.clone();
-    let spec = allocated.spec.get_or_insert_default();
-    for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
-        let mut statuses =
-            [&status.init_container_statuses, &status.container_statuses].into_iter().flatten().flatten();
-        if let Some(reported) = statuses.find(|it| it.name == container.name) {
-            container.resources.get_or_insert_default().requests.clone_from(&reported.allocated_resources);
-        }
-    }
-    Cow::Owned(allocated)
 }

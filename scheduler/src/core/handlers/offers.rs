@@ -66,7 +66,8 @@ impl Core {
             self.offers.request_cycle();
         }
         let awaits_master = [Timer::AwaitAgentList, Timer::AwaitTaskList].iter().any(|it| self.out.timers.is_set(it));
-        if self.offers.is_cycle_due() && !(awaits_master && self.pods.has_waiting()) {
+        let launches_tasks = self.pods.has_waiting() || self.growth.requests().next().is_some();
+        if self.offers.is_cycle_due() && !(awaits_master && launches_tasks) {
             self.run_cycle(now);
         }
         if !self.needs_offers() {
@@ -122,7 +123,7 @@ impl Core {
         let Some((agent, max)) = self.agents.get(id).and_then(|agent| Some((agent, agent.max_cpus()?))) else { return };
         let of_executor = agent.executor.iter().map(|it| Resources::from(it.info.unpack().resources).scalar(CPUS));
         // A task of unknown size is an orphan that is being killed. Until it has ended, it may hold all that is allowed.
-        let of_tasks = self.tasks.on_agent(id).map(|task| task.cpus.unwrap_or(max));
+        let of_tasks = self.tasks.on_agent(id).map(|task| task.size.map_or(max, |size| size.cpus));
         let held: Scalar = of_tasks.chain(of_executor).chain([self.growth.cpus_on(id)]).sum();
         let mut free = Resources::clone(&offers.free);
         if let Some(allowed) = free.take_scalar(CPUS, max - held.min(max)) {

@@ -87,7 +87,7 @@ impl Core {
     /// Tells the placer where a pod is. A pod counts on its agent from when it is assumed or launched until its task ends.
     pub(super) fn sync_placer(&mut self, uid: &PodUid) {
         if let Some(request) = self.pods.get(uid).and_then(|pod| pod.request()) {
-            self.tasks.assume_cpus(uid, request.cpus());
+            self.tasks.assume_size(uid, request.size());
         }
         let (pod, task) = (self.pods.get(uid), self.tasks.of_pod(uid));
         if (task.is_some() || pod.is_none()) && self.assumed.remove(uid) {

@@ -7,7 +7,6 @@ use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, start, sweep};
 use mesolet_pod::PodUid;
 use mesolet_pod::admission::RejectionReason;
 use mesolet_proto::acl::Acl;
-use mesolet_proto::resources::Scalar;
 use mesolet_proto::v1::scheduler::{call, event};
 use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, ExecutorId, TaskState, TaskStatus};
@@ -16,7 +15,7 @@ use crate::core::readiness::Readiness;
 use crate::core::reconciler::PROBE_TASK;
 use crate::core::sweeps::shows_executor_death;
 use crate::core::tasks::{Task, TaskChange, is_out_of_contact};
-use crate::core::{Core, Launch, Notice, Timer};
+use crate::core::{Core, Launch, Notice, TaskSize, Timer};
 
 impl Core {
     /// Recovers a task of an earlier scheduler, before the first subscription. The caller then upserts or removes its pod.
@@ -36,9 +35,9 @@ impl Core {
         self.reconciler.request(now, self.tasks.get(&id), &mut self.out);
     }
 
-    /// The master says that the task has these cpus. Its pod may have been resized since its launch.
-    pub(crate) fn set_task_cpus(&mut self, id: &TaskId, cpus: Scalar) {
-        self.tasks.set_cpus(id, cpus);
+    /// The master says that the task has this size. Its pod may have been resized since its launch.
+    pub(crate) fn set_task_size(&mut self, id: &TaskId, size: TaskSize) {
+        self.tasks.set_size(id, size);
     }
 
     /// Acknowledges the terminal status of a pod's task, once the API server has the final phase or does not need it,

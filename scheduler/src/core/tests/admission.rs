@@ -181,11 +181,12 @@ fn a_port_that_a_node_has_found_taken_is_tried_there_again_only_after_a_while() 
 fn a_resize_that_the_kubelet_has_not_granted_takes_no_room() {
     let mut fixture = Fixture::with_nodes();
     fixture.run_on_a("resized", cpu("1"));
-    let container = json!({"name": "c", "allocatedResources": {"cpu": "1"}});
+    let container = json!({"name": "c", "resources": {}, "allocatedResources": {"cpu": "1"}});
     let status =
         json!({"conditions": [{"type": "PodResizePending", "status": "True"}], "containerStatuses": [container]});
-    let pod =
+    let mut pod =
         serde_json::from_value(json!({"spec": with(cpu("900"), "nodeName", json!("a")), "status": status})).unwrap();
+    crate::resize::use_allocated_requests(&mut pod);
     let resized = PodBundle::new(PodUid::new("resized").unwrap(), pod, ReferencedObjects::default());
     fixture.core.upsert_from_api(fixture.now, resized, Some("a".into()));
     fixture.add_on_a("fits", json!({}), cpu("1"));

@@ -69,3 +69,15 @@ fn preemption_prefers_a_more_important_victim_to_breaking_a_budget() {
         assert_eq!(fixture.victims(), [expected]);
     }
 }
+
+#[test]
+fn a_victim_counts_for_what_its_task_holds_whatever_it_has_been_resized_to() {
+    for cpu in ["1m", "1000"] {
+        let mut fixture = Fixture::new();
+        fixture.run_pods(&[("a", "mid", 5), ("a", "low", 1), ("b", "peer", 9), ("b", "other", 9)]);
+        fixture.add_with("low", cpu, json!({}), json!({"priority": 1}));
+        fixture.add_with("urgent", "1", json!({}), json!({"priority": 4}));
+        fixture.wait(10);
+        assert_eq!(fixture.victims(), ["low"], "{cpu}");
+    }
+}

@@ -120,7 +120,7 @@ fn the_100_cpus_count_a_task_by_its_size_in_the_masters_list() {
     fixture.add("shrunk", "1");
     fixture.offer(&[("a", 128.0)]);
     let task = fixture.launched[0].task_id.as_str().parse().unwrap();
-    fixture.core.set_task_cpus(&task, mesolet_proto::resources::Scalar::from_whole(60));
+    fixture.core.set_task_size(&task, crate::core::TaskSize::of(&resources("cpus:60")));
     fixture.add("q", "40");
     fixture.offer(&[("a", 67.9)]);
     assert_eq!(fixture.launched.len(), 1);
