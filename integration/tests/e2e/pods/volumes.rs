@@ -160,8 +160,13 @@ fn a_sub_path_stays_inside_its_volume(machine: &Machine) {
         assert_eq!(kubelet.output("p", "inside"), "inside\n777");
     });
     machine.check("a subPath that leads out of the volume is refused", || {
-        for container in ["up", "far", "dots", "absolute"] {
-            kubelet.expect_waiting("p", container, "CreateContainerConfigError", "it leads out of the volume");
+        for (container, message) in [
+            ("up", "it leads out of the volume"),
+            ("far", "it leads out of the volume"),
+            ("dots", "must not contain"),
+            ("absolute", "must not be an absolute path"),
+        ] {
+            kubelet.expect_waiting("p", container, "CreateContainerConfigError", message);
         }
     });
     machine.check("a subPathExpr with an empty variable is refused", || {
