@@ -93,6 +93,11 @@ pub(crate) struct EventRecorder {
 }
 
 impl EventRecorder {
+    /// See [`crate::NodePolicy::redact_log`].
+    pub(crate) fn redacts_log(&self) -> bool {
+        self.log.redact
+    }
+
     pub(crate) fn container(&self, pod: &Pod, name: &str) -> Self {
         let lists = [("initContainers", pod.init_containers()), ("containers", pod.containers())];
         let list = lists.iter().find(|(_, containers)| containers.iter().any(|container| container.name == name));

@@ -21,8 +21,8 @@ impl Planner {
     }
 
     pub(super) fn can_restart_all(&self) -> bool {
-        let mut rules = self.containers.iter().flat_map(|it| it.spec.restart_policy_rules.iter().flatten());
-        rules.any(|rule| rule.action == "RestartAllContainers")
+        let mut actions = self.containers.iter().flat_map(|it| RestartAction::all(&it.spec));
+        actions.any(|action| action == RestartAction::RestartAllContainers)
     }
 
     /// The runs are marked only when all have ended, so a kubelet that restarts before then still sees the exit that

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use mesolet_pod::{PodExt, RestartPolicy};
+use mesolet_pod::{PodExt, RestartAction, RestartPolicy};
 
 use super::container::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
 use super::container::TrackedContainer;
@@ -70,7 +70,7 @@ impl Planner {
         }
         // Under `Never`, a pod whose sandbox has died is finished: a new sandbox would run its containers again.
         let has_run = self.containers.iter().any(|it| it.last_started().is_some() || it.unconfirmed_start().is_some());
-        let has_rules = self.containers.iter().any(|it| it.spec.restart_policy_rules.iter().flatten().next().is_some());
+        let has_rules = self.containers.iter().any(|it| RestartAction::all(&it.spec).next().is_some());
         let never_restarts = self.pod.effective_restart_policy() == RestartPolicy::Never && !has_rules;
         never_restarts && has_run && self.knows_runtime_state() && self.ready_sandbox().is_none()
     }

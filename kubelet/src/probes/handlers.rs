@@ -78,9 +78,11 @@ async fn http_probe(request: &HttpGet, limit: Duration) -> Result<ProbeResult, H
 /// planner cancels a hook that takes too long.
 pub(crate) async fn run_hook(target: &ProbeTarget<'_>, hook: Hook) -> bool {
     let Some(handler) = hook.of(target.container) else { return true };
-    let result = run_hook_handler(target, handler).await;
+    let Err(error) = run_hook_handler(target, handler).await else { return true };
     // As upstream, the cause goes to the log and not to the pod's event, because a hook may contain secrets.
-    result.inspect_err(|error| tracing::warn!(container = target.container.name, "{hook:?} failed: {error}")).is_ok()
+    let cause = if target.events.redacts_log() { error.redacted() } else { error.to_string() };
+    tracing::warn!(container = target.container.name, "{hook:?} failed: {cause}");
+    false
 }
 
 async fn run_hook_handler(target: &ProbeTarget<'_>, handler: &LifecycleHandler) -> Result<(), HandlerError> {

@@ -106,6 +106,24 @@ enum HandlerError {
     ExitCode(i32),
 }
 
+impl HandlerError {
+    /// The message without the handler's URL or command, and without anything that the container answered.
+    fn redacted(&self) -> String {
+        match self {
+            Self::Get(http::GetError { cause: http::HttpError::Dial(error), .. }) => error.to_string(),
+            Self::Get(_) | Self::Body(_) => "it got no valid HTTP response".to_owned(),
+            Self::InvalidUrl(_) => "its host is invalid".to_owned(),
+            Self::Exec(_) => "its command could not be run".to_owned(),
+            Self::NoProbeHandler
+            | Self::NoHookHandler
+            | Self::UnknownPort(_)
+            | Self::InvalidPort(_)
+            | Self::NoAddress
+            | Self::ExitCode(_) => self.to_string(),
+        }
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("dial tcp {address}: {}", describe("connect", cause))]
 struct DialError {

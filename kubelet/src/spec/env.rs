@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Container, EnvVarSource, FileKeySelector, Service};
 use mesolet_pod::PodExt;
 
-use super::{SpecError, env_file};
+use super::SpecError;
+use super::env_file::EnvFiles;
 use crate::downward;
 use crate::objects::ObjectKind;
 use crate::pod_context::PodContext;
@@ -63,9 +64,12 @@ pub(super) async fn build(
             env.set(format!("{prefix}{key}"), value)?;
         }
     }
+    let mut files = EnvFiles::new(container);
     for variable in container.env.iter().flatten() {
         let value = match (variable.value.as_deref().unwrap_or_default(), &variable.value_from) {
-            ("", Some(EnvVarSource { file_key_ref: Some(file), .. })) => read_file_key(file, container, volumes)?,
+            ("", Some(EnvVarSource { file_key_ref: Some(file), .. })) => {
+                read_file_key(&mut files, file, container, volumes).await?
+            }
             ("", Some(source)) => read_value_from(context, container, source).await?,
             (text, _) => Some(expand(text, |name| env.get(name))?.into_bytes()),
         };
@@ -100,7 +104,8 @@ async fn read_value_from(
 }
 
 /// `None` if the reference is optional and its file or key is missing.
-fn read_file_key(
+async fn read_file_key(
+    files: &mut EnvFiles,
     file: &FileKeySelector,
     container: &Container,
     volumes: &MountedVolumes,
@@ -109,10 +114,10 @@ fn read_file_key(
     let Some(volume) = volumes.get(&volume_name) else {
         return Err(SpecError::UnknownVolume { volume: volume_name, container: container.name.clone() });
     };
-    match env_file::read(&volume.path, &path, &key) {
+    match files.get(&volume.path, &path, &key).await {
         Err(cause) => Err(SpecError::EnvFile { path, cause }),
         Ok(None) if optional != Some(true) => Err(SpecError::MissingFileKey { key, path }),
-        Ok(value) => Ok(value.map(String::into_bytes)),
+        Ok(value) => Ok(value),
     }
 }
 

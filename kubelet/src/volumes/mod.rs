@@ -5,6 +5,7 @@
 //! - `checkpoint`: what a restarted kubelet knows about a volume.
 //! - `atomic`: replaces a volume's files all at once, and preserves the mounts among them.
 //! - `ownership`: applies `fsGroup`. `sub_path`: mounts a part of a volume. `mounts`: the system calls.
+//! - `resolve`: opens a path without leaving its volume.
 
 mod atomic;
 mod checkpoint;
@@ -14,6 +15,7 @@ mod host_path;
 mod mounts;
 mod ownership;
 mod projected;
+pub(crate) mod resolve;
 pub(crate) mod sub_path;
 
 use std::collections::BTreeMap;

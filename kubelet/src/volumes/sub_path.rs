@@ -13,10 +13,10 @@ use std::path::{Component, Path, PathBuf};
 
 use mesolet_daemon::ignore_not_found;
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open, openat};
+use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::{Mode, fchmod, mkdirat};
 
-use super::{SUB_PATHS, blocking, mounts};
+use super::{SUB_PATHS, blocking, mounts, resolve};
 
 /// Where a sub-path is bind-mounted for the runtime. `index` is its position among the container's mounts.
 pub(crate) fn target(pod_dir: &Path, volume: &str, container: &str, index: usize) -> PathBuf {
@@ -65,14 +65,10 @@ fn open_within(root: &Path, path: &Path) -> io::Result<File> {
     let missing = path.strip_prefix(existing).map_err(|_| outside())?;
 
     let mode = Mode::from_bits_truncate(fs::metadata(&root)?.permissions().mode());
-    let mut current = open(&root, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
-    for name in found {
-        current = openat(&current, name, OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?;
-    }
+    let mut current = resolve::open_without_links(&root, found)?;
     for name in missing {
         current = make_dir(&current, Path::new(name), mode)?;
     }
-    // `O_PATH | O_NOFOLLOW` opens a link itself. Nothing can be opened below one, so only the last needs a check.
     let part = File::from(current);
     if part.metadata()?.is_symlink() { Err(outside()) } else { Ok(part) }
 }

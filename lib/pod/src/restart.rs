@@ -42,7 +42,16 @@ impl RestartAction {
                 codes.operator == if is_listed { "In" } else { "NotIn" }
             })
         };
-        match container.restart_policy_rules.iter().flatten().find(matches)?.action.as_str() {
+        Self::of(container.restart_policy_rules.iter().flatten().find(matches)?)
+    }
+
+    /// The actions of all of the container's rules.
+    pub fn all(container: &Container) -> impl Iterator<Item = Self> {
+        container.restart_policy_rules.iter().flatten().filter_map(Self::of)
+    }
+
+    fn of(rule: &ContainerRestartRule) -> Option<Self> {
+        match rule.action.as_str() {
             "Restart" => Some(Self::Restart),
             "RestartAllContainers" => Some(Self::RestartAllContainers),
             _ => None,

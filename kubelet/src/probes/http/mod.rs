@@ -227,6 +227,21 @@ mod tests {
         assert!(matches!(to("/%zz").await, (Err(HttpError::Location { .. }), 1)));
     }
 
+    #[test]
+    fn a_redacted_error_has_neither_the_url_nor_the_response() {
+        let refused =
+            DialError { address: "pod:80".to_owned(), cause: io::Error::from_raw_os_error(libc::ECONNREFUSED) };
+        for (cause, expected) in [
+            (HttpError::Malformed("secret".to_owned()), "it got no valid HTTP response"),
+            (refused.into(), "dial tcp pod:80: connect: connection refused"),
+        ] {
+            assert_eq!(
+                HandlerError::Get(GetError { url: "http://pod/?secret".to_owned(), cause }).redacted(),
+                expected
+            );
+        }
+    }
+
     #[tokio::test]
     async fn a_plain_http_response_to_a_tls_handshake_is_recognized() {
         assert!(matches!(get("HTTPS", "HTTP/1.1 400 Bad Request\r\n\r\n").await.0, Err(HttpError::NotTls)));
