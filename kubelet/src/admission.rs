@@ -148,6 +148,7 @@ fn allocatable(node: Option<&Node>, machine: &MachineInfo, settings: &KubeletCon
     allocatable.set(PODS, pod_capacity(machine, settings));
     allocatable.set(CPU, machine.allocatable.cpus.0);
     allocatable.set(MEMORY, machine.allocatable.memory.0);
+    allocatable.lists_huge_pages = true;
     for (resource, amount) in huge_pages::capacity() {
         allocatable.set(&resource, amount.whole());
     }

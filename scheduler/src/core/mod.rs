@@ -62,7 +62,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use mesolet_contract::Program;
+use mesolet_contract::{Program, TaskId};
 use mesolet_placement::{DisruptionBudgets, Placer};
 use mesolet_pod::NamespacedName;
 use mesolet_proto::v1::scheduler::{Event, event};
@@ -129,8 +129,8 @@ pub(crate) struct Core {
     assumed: AssumedPods,
     nominations: Nominations,
     port_conflicts: PortConflicts,
-    /// Declared ports that a pod still uses, although the task that held them may have ended.
-    unheld_ports: BTreeSet<(AgentId, u16)>,
+    /// The shared ports for which these tasks have just got an extra task. One that fails is not replaced at once.
+    recently_held_ports: BTreeSet<(TaskId, u16)>,
     /// The agents whose waiting pods with `nodeName` must be checked again.
     readmission_due: BTreeSet<AgentId>,
     explainer: Explainer,
@@ -170,7 +170,7 @@ impl Core {
             assumed: AssumedPods::default(),
             nominations: Nominations::default(),
             port_conflicts: PortConflicts::default(),
-            unheld_ports: BTreeSet::new(),
+            recently_held_ports: BTreeSet::new(),
             readmission_due: BTreeSet::new(),
             explainer: Explainer::default(),
             rollout: RolloutController::default(),
@@ -261,6 +261,9 @@ impl Core {
             return self.out.timers.set(Timer::ReconcileAll, now + RECONCILE_INTERVAL);
         }
         self.reconciler.request_all(now, &self.tasks, &mut self.out);
+        if self.tasks.iter().any(|task| !task.launch.ports.is_empty()) {
+            self.search_for_shared_ports(now);
+        }
         // The offer filters of the earlier subscription may still be in force.
         self.request_offers(now);
         // A waiting pod may already have a task, from a scheduler that died before the bind, and must not get a second.
@@ -310,6 +313,8 @@ impl Core {
             Timer::RepeatShutdown => self.repeat_shutdowns(now),
             Timer::StartUpgrades => self.rollout.start_upgrades(now, &self.launch_config, out),
             Timer::Requeue(uid) => self.enqueue(now, &uid),
+            Timer::SharedPortSearch => {}
+            Timer::SharedPortRecheck => self.recheck_shared_ports(now),
             Timer::Admission(uid) => self.handle_admission_timer(now, &uid),
             Timer::PortConflicts(agent) => {
                 self.port_conflicts.handle_timer(now, &agent, out);

@@ -40,6 +40,9 @@ pub(super) enum Timer {
     Requeue(PodUid),
     Admission(PodUid),
     PortConflicts(AgentId),
+    /// While this is set, offers are read for ports that a pod uses and no task holds.
+    SharedPortSearch,
+    SharedPortRecheck,
     Launch(TaskId),
     Kill(TaskId),
     Update(TaskId),

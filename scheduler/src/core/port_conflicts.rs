@@ -15,6 +15,8 @@ use super::outbox::{Outbox, Timer};
 
 /// How long the ports count as taken, before a pod tries them again.
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(300));
+/// An agent's backoff starts afresh after this long with no rejection.
+const BACKOFF_LIFETIME: Duration = Duration::from_secs(600);
 const MAX_PER_AGENT: usize = 16;
 
 #[derive(Default)]
@@ -40,12 +42,12 @@ impl PortConflicts {
         conflicts.rejected.insert(0, ports.to_vec());
     }
 
-    /// Lets pods try the agent's ports again. The backoff is kept until a second timer finds no new rejection.
+    /// Lets pods try the agent's ports again.
     pub(super) fn handle_timer(&mut self, now: Instant, agent: &AgentId, out: &mut Outbox) {
         match self.0.get_mut(agent) {
             Some(conflicts) if !conflicts.rejected.is_empty() => {
                 conflicts.rejected.clear();
-                out.timers.set(Timer::PortConflicts(agent.clone()), now + Duration::from_secs(600));
+                out.timers.set(Timer::PortConflicts(agent.clone()), now + BACKOFF_LIFETIME);
             }
             _ => _ = self.0.remove(agent),
         }

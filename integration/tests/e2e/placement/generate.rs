@@ -78,7 +78,7 @@ impl Generator {
         prune(json!({
             "metadata": {"name": name, "labels": labels},
             "spec": {"unschedulable": self.chance(8), "taints": self.maybe(20, taint)},
-            "status": {"capacity": has, "allocatable": has},
+            "status": {"capacity": has, "allocatable": has, "nodeInfo": {"kubeletVersion": "v1.34.0"}},
         }))
     }
 

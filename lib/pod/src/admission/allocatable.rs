@@ -17,11 +17,15 @@ pub struct Allocatable {
     /// In the order of [`STANDARD`]. Most nodes have nothing else, and so need no map.
     standard: [Option<u64>; STANDARD.len()],
     others: BTreeMap<String, u64>,
+    /// A kubelet has reported, so the node has no huge pages but those listed.
+    pub lists_huge_pages: bool,
 }
 
 impl Allocatable {
     pub fn of(node: &Node) -> Self {
-        let mut allocatable = Self::default();
+        let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+        let lists_huge_pages = info.is_some_and(|info| !info.kubelet_version.is_empty());
+        let mut allocatable = Self { lists_huge_pages, ..Self::default() };
         for (resource, amount) in node.status.iter().flat_map(|status| status.allocatable.iter().flatten()) {
             allocatable.set(resource, in_units(resource, Quantity::try_from(amount).unwrap_or_default()));
         }
@@ -36,11 +40,13 @@ impl Allocatable {
         }
     }
 
-    /// `None` if the node does not say. One that reports its CPU but no huge pages of some size has none of them.
+    /// `None` if the node does not say.
     pub fn get(&self, resource: &str) -> Option<u64> {
         match STANDARD.iter().position(|name| *name == resource) {
             Some(index) => self.standard[index],
-            None if is_huge_pages(resource) => self.others.get(resource).copied().or(self.get(CPU).map(|_| 0)),
+            None if is_huge_pages(resource) => {
+                self.others.get(resource).copied().or(self.lists_huge_pages.then_some(0))
+            }
             None => self.others.get(resource).copied(),
         }
     }

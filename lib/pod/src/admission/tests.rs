@@ -22,7 +22,7 @@ fn node(status: Value) -> Node {
 
 fn decide_with(pod: &Pod, others: &[&Pod], matches_affinity: bool, tolerates_taints: bool) -> Decision<usize> {
     let has = json!({"pods": "4", "cpu": "2", "memory": "1Gi", "ephemeral-storage": "1Gi", "example.com/dongle": "2"});
-    let allocatable = &Allocatable::of(&node(json!({"allocatable": has})));
+    let allocatable = &Allocatable::of(&node(json!({"allocatable": has, "nodeInfo": {"kubeletVersion": "v1"}})));
     let others = Vec::from_iter(others.iter().enumerate().map(|(index, other)| (Some(index), *other)));
     decide(pod, NodeFit { allocatable, matches_affinity, tolerates_taints }, &others)
 }
@@ -66,9 +66,10 @@ fn an_extended_resource_that_the_node_lacks_is_ignored_but_huge_pages_are_not() 
 }
 
 #[test]
-fn a_node_that_has_not_reported_limits_nothing() {
-    let node = NodeFit { allocatable: &Allocatable::default(), matches_affinity: true, tolerates_taints: true };
-    assert_eq!(decide::<()>(&requesting(json!({"cpu": "9", "hugepages-2Mi": "2Mi"})), node, &[]), Decision::Admit);
+fn what_a_node_has_not_reported_limits_nothing() {
+    let allocatable = &Allocatable::of(&node(json!({"allocatable": {"cpu": "1"}, "nodeInfo": {}})));
+    let node = NodeFit { allocatable, matches_affinity: true, tolerates_taints: true };
+    assert_eq!(decide::<()>(&requesting(json!({"memory": "1Pi", "hugepages-2Mi": "2Mi"})), node, &[]), Decision::Admit);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::trace;
+use mesolet_pod::admission::is_preempted;
 use mesolet_pod::{PodBundle, PodExt, PodUid};
 use mesolet_proto::v1::TaskState;
 
@@ -19,6 +20,9 @@ use crate::core::{Core, Launch, Notice};
 /// An executor watches its bound pods, and ends their tasks itself. After these delays the scheduler does it.
 const KILL_DELETED_AFTER: Duration = Duration::from_secs(3);
 const KILL_FINISHED_AFTER: Duration = Duration::from_secs(30);
+/// How long after its grace period, up to this limit, a critical pod's victim is deleted if it still runs.
+const DELETE_VICTIM_MARGIN: Duration = Duration::from_secs(15);
+const MAX_VICTIM_GRACE: Duration = Duration::from_secs(3600);
 const RELAUNCH_BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
 const SWEEP_POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A start that is reported this long after the launch may come from an executor that has since stopped waiting for the
@@ -37,6 +41,13 @@ impl PodController {
         self.fail_if_already_run(now, core, uid);
         self.release_ended_task(now, core, nodes, uid);
         self.submit_or_remove(now, core, nodes, uid);
+        if let Some(tracked) = self.pods.get_mut(uid).filter(|it| is_preempted(&it.pod) && !is_terminal(&it.pod)) {
+            let grace = tracked.pod.grace_period().min(MAX_VICTIM_GRACE);
+            let deadline = *tracked.delete_victim_at.get_or_insert(now + grace + DELETE_VICTIM_MARGIN);
+            if now < deadline {
+                self.timers.set_no_later_than(uid.clone(), deadline);
+            }
+        }
     }
 
     /// Takes the binding from the pod's annotations, if its Node is this framework's, or was until it was deleted.
@@ -170,6 +181,7 @@ impl PodController {
             (Notice::Rejected(_, rejection), _) => tracked.rejection = Some(rejection.clone().into()),
             (Notice::Launched(launch, _) | Notice::Adopted(launch), _) if tracked.bound.is_none() => {
                 (tracked.unschedulable_message, tracked.nominated) = (None, None);
+                tracked.preempted_for_critical = false;
                 if let Some(trace) = &mut tracked.trace {
                     trace.mark("launched");
                 }

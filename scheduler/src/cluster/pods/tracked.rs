@@ -46,8 +46,10 @@ pub(super) struct TrackedPod {
     pub(super) nominated: Option<AgentId>,
     /// Set while the pod is to be preempted for one of higher priority.
     pub(super) preemption_message: Option<String>,
-    /// The pod's kubelet is to stop it, for a critical pod that names the node.
+    /// The kubelet of the pod's present task is to stop it, for a critical pod that names the node.
     pub(super) preempted_for_critical: bool,
+    /// When the pod is deleted if its kubelet has not done that. An executor that is not upgraded yet never does.
+    pub(super) delete_victim_at: Option<Instant>,
     /// The pod does not fit the node that it names, and is to be failed.
     pub(super) rejection: Option<Box<Rejection>>,
     /// A write showed that the pod no longer exists, but the watch has not shown it yet.

@@ -73,7 +73,7 @@ impl PodController {
                 let message = format!("Successfully assigned {} to {node}", tracked.pod.full_name());
                 self.emit_event(uid, false, "Scheduled", message);
             }
-            (PodWrite::Preempt, _) => tracked.preemption_message = None,
+            (PodWrite::Preempt, _) => (tracked.preemption_message, tracked.delete_victim_at) = (None, None),
             // A patch that returns no pod found none.
             (
                 PodWrite::ForceDelete
@@ -99,8 +99,14 @@ fn needed_write(tracked: &TrackedPod, now: Instant, nodes: &NodeController) -> O
             let condition = status::disruption_target("PreemptionByScheduler", message);
             Some(if is_marked { PodWrite::Preempt } else { PodWrite::Status(json!({"conditions": [condition]})) })
         }
-        TaskPhase::Launched { .. } if tracked.preempted_for_critical && !deleting && !is_preempted(pod) => {
+        // The annotation is never removed, so it waits for the bind: an unbound pod may yet run elsewhere.
+        TaskPhase::Launched { .. } if tracked.preempted_for_critical && is_bound && !deleting && !is_preempted(pod) => {
             Some(PodWrite::PreemptOnNode)
+        }
+        TaskPhase::Launched { .. }
+            if !deleting && !terminal && tracked.delete_victim_at.is_some_and(|time| now >= time) =>
+        {
+            Some(PodWrite::Preempt)
         }
         TaskPhase::Launched { .. } | TaskPhase::Ended { .. } if tracked.awaits_past_tasks => None,
         // The usual bind: the executor has the task, and waits for the bind.

@@ -4,6 +4,7 @@ use k8s_openapi::api::core::v1::Node;
 use mesolet_contract::annotations::TASK_ID;
 use mesolet_kubeapi::Watched;
 use mesolet_pod::PodUid;
+use mesolet_pod::admission::{CRITICAL_PRIORITY, is_preempted};
 use mesolet_proto::v1::task_status::Source;
 use mesolet_proto::v1::{AgentId, TaskState};
 use serde_json::{Value, from_value, json};
@@ -224,4 +225,27 @@ fn a_pod_that_cannot_run_on_the_node_that_it_names_fails_without_a_task() {
         let pod = &simulation.api.pods[&uid];
         assert_eq!((bound_task(pod), &json!(pod.status)["reason"]), (None, &json!("NodeAffinity")));
     }
+}
+
+#[test]
+fn a_critical_pods_victim_is_deleted_if_its_executor_ignores_the_annotation() {
+    let (mut simulation, _) = Simulation::with_a_pod(InjectedBug::None);
+    let allocatable = json!({"example.com/dongle": "1"});
+    simulation.edit_node("agent0", |node| {
+        let status = node.status.get_or_insert_default();
+        (status.capacity, status.allocatable) =
+            (from_value(allocatable.clone()).unwrap(), from_value(allocatable).unwrap());
+    });
+    let [victim, critical] = [("victim", 0), ("critical", CRITICAL_PRIORITY)].map(|(name, priority)| {
+        let container = json!({"name": "c", "resources": {"requests": {"example.com/dongle": "1"}}});
+        let spec = json!({"nodeName": "agent0", "priority": priority, "containers": [container]});
+        let uid = PodUid::new(name).unwrap();
+        simulation.api.put_pod(&uid, (**bundle(name, name, json!({}), spec).pod()).clone());
+        simulation.run_turns(50);
+        uid
+    });
+    assert!(is_preempted(&simulation.api.pods[&victim]) && bound_task(&simulation.api.pods[&critical]).is_none());
+    simulation.run_turns(250);
+    simulation.settle().unwrap();
+    assert!(!simulation.api.pods.contains_key(&victim) && bound_task(&simulation.api.pods[&critical]).is_some());
 }

@@ -25,7 +25,7 @@ impl Core {
     fn needs_offers(&self) -> bool {
         self.pods.has_waiting()
             || self.growth.requests().next().is_some()
-            || !self.unheld_ports.is_empty()
+            || self.is_searching_for_shared_ports()
             || !self.sweeps.due.is_empty()
             || !self.starts.due().is_empty()
     }

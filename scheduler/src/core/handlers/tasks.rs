@@ -67,7 +67,9 @@ impl Core {
         }
         // Mesos lifts an offer filter when more is free, but does not know of undeclared or shared ports.
         if !task.launch.ports.is_empty() {
-            self.track_shared_ports(&task);
+            if self.may_have_held_shared_port(&task) {
+                self.search_for_shared_ports(now);
+            }
             self.request_offers(now);
         }
         Some(task)

@@ -221,4 +221,19 @@ fn an_extra_task_takes_over_a_shared_port_when_the_task_that_held_it_ends() {
     assert_eq!(offer_ports(&mut fixture, "ports:[31000-31001]"), "31000-31000");
     let [_, udp, extra] = &fixture.launched[..] else { panic!("{:?}", fixture.launched) };
     assert_eq!(mesolet_contract::extra::parent_of(extra).as_ref(), Some(&udp.task_id));
+
+    // The extra task is lost, so the port is offered again. A second one is launched, but not at once.
+    offer_ports(&mut fixture, "ports:[31000-31001]");
+    assert_eq!(fixture.launched.len(), 3);
+    fixture.wait(16);
+    offer_ports(&mut fixture, "ports:[31000-31001]");
+    assert_eq!(fixture.launched.len(), 4);
+    fixture.wait(60);
+    assert_eq!(fixture.take_calls().last().unwrap(), "SUPPRESS");
+
+    // The search is repeated after a break in the subscription, in which a task may have ended.
+    fixture.core.handle_disconnect();
+    fixture.handle_event(events::subscribed("f"));
+    offer_ports(&mut fixture, "ports:[31000-31001]");
+    assert_eq!(fixture.launched.len(), 5);
 }

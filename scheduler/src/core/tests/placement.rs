@@ -187,7 +187,7 @@ fn extended_resources_are_scalars_of_the_same_name() {
 fn extended_resources_and_huge_pages_of_a_node_are_counted_without_mesos() {
     for (resource, has, wanted) in [("example.com/dongle", "5", "2"), ("hugepages-2Mi", "10Mi", "4Mi")] {
         let mut cluster = cluster(&[]);
-        set_node(&mut cluster, "a", json!({"status": {"allocatable": {"cpu": "4"}}}), AGENT);
+        set_node(&mut cluster, "a", json!({"status": {"nodeInfo": {"kubeletVersion": "v1"}}}), AGENT);
         set_node(&mut cluster, "b", json!({"status": {"allocatable": {"cpu": "4", resource: has}}}), AGENT);
         assert_eq!(place(&mut cluster, &requesting(json!({resource: wanted})), 3), "b b -");
     }
