@@ -31,7 +31,8 @@ fn assert_is_released(cluster: &Cluster) {
 #[ignore = "make test-long"]
 fn a_restart_keeps_to_budgets_and_applies_the_settings_that_an_upgrade_cannot() {
     let machine = Machine::without_runtime();
-    let cluster = machine.start_cluster(Runtime::Cri, 2, &[]);
+    let settings = format!("--arg=scheduler=--settings={}", machine.write("settings.yaml", "{}").display());
+    let cluster = machine.start_cluster(Runtime::Cri, 2, &[&settings]);
     let restart = |args: &[&str]| {
         let mut command = machine.mesolet(&[&["node", "restart"], args].concat());
         command.env("KUBECONFIG", cluster.kubeconfig());
@@ -46,7 +47,9 @@ fn a_restart_keeps_to_budgets_and_applies_the_settings_that_an_upgrade_cannot() 
     cluster.kubectl(&["uncordon", "agent-2"]);
 
     machine.step("the rollout says which executors need a restart");
-    cluster.local("up", &["--arg=scheduler=--pod-logs-dir=/var/log/moved"]).success();
+    machine.write("settings.yaml", "pod-logs-dir: /var/log/moved");
+    cluster.stop("scheduler");
+    cluster.start("scheduler");
     wait_for_rollout(["needsRestart"; 2]);
 
     machine.check("an unknown Node, and a pod that nothing would replace, are refused", || {
