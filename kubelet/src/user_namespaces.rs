@@ -19,9 +19,11 @@ use crate::sync::lock;
 const FILE: &str = "user-namespace.json";
 const VERSION: u32 = 1;
 const IDS_PER_POD: u32 = 1 << 16;
-/// Ranges are numbered by their first ID divided by `IDS_PER_POD`. The first holds the host's own users, and the last
-/// holds the ID -1, which is invalid.
-const ALL_RANGES: Range<u32> = 1..u32::MAX / IDS_PER_POD;
+/// Ranges are numbered by their first ID divided by `IDS_PER_POD`. This one holds the ID -1, which is invalid.
+const LAST_RANGE: u32 = u32::MAX / IDS_PER_POD;
+/// Above the IDs that SSSD, `useradd` and systemd's containers take by default, and below 2^31, where devpts and some
+/// programs take an ID for a negative number.
+const DEFAULT_RANGES: Range<u32> = 30_521..32_766;
 /// The user whose subordinate IDs, if it has any, are the only ones to use. The name is upstream's.
 const OWNER: &str = "kubelet";
 
@@ -95,10 +97,10 @@ fn available_ranges(users: &str, groups: &str) -> io::Result<Range<u32>> {
         let in_ranges = |ids: &str| ids.parse::<u32>().ok().filter(|ids| *ids > 0 && ids % IDS_PER_POD == 0);
         let (first, count) = entry.split_once(':')?;
         let (first, count) = (in_ranges(first)? / IDS_PER_POD, in_ranges(count)? / IDS_PER_POD);
-        Some(first..(first + count).min(ALL_RANGES.end)).filter(|ranges| !ranges.is_empty())
+        Some(first..(first + count).min(LAST_RANGE)).filter(|ranges| !ranges.is_empty())
     };
     let ranges = match (&users[..], &groups[..]) {
-        ([], []) => Some(ALL_RANGES),
+        ([], []) => Some(DEFAULT_RANGES),
         ([user], [group]) if user == group => parse(user),
         _ => None,
     };
@@ -146,7 +148,7 @@ mod tests {
     #[test]
     fn subordinate_ids_narrow_the_ranges_and_never_include_the_hosts_users() {
         let both = |text| available_ranges(text, text).ok();
-        assert_eq!(both("alice:100000:65536\nkubelet2:0:1\n"), Some(1..65_535));
+        assert_eq!(both("alice:100000:65536\nkubelet2:0:1\n"), Some(DEFAULT_RANGES));
         assert_eq!(both("kubelet:131072:655360\n"), Some(2..12));
         for invalid in ["kubelet:0:65536", "kubelet:100000:65536", "kubelet:65536:0", "kubelet:4294901760:65536"] {
             assert_eq!(both(invalid), None, "{invalid}");

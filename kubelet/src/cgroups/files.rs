@@ -92,11 +92,14 @@ impl Hierarchies {
         let suffix = if self.v2 { "max" } else { "limit_in_bytes" };
         for (size, limit) in limits {
             // With a limit on reservations (Linux 5.7) `mmap` fails; without, the process gets SIGBUS at first use.
-            for counter in ["", ".rsvd"] {
+            for counter in [".rsvd", ""] {
                 let file = dir.join(format!("{HUGETLB}.{}{counter}.{suffix}", huge_page_name(*size)));
                 match write(&file, &limit.0.to_string()) {
-                    // An adopted pod may already use more, and must keep running.
-                    Err(error) if error.kind() == ErrorKind::ResourceBusy => tracing::warn!("{error}"),
+                    // An adopted pod may already have reserved more, and must be able to use it.
+                    Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                        tracing::warn!("{error}");
+                        break;
+                    }
                     result => result.or_else(ignore_gone)?,
                 }
             }

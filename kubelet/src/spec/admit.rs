@@ -6,7 +6,7 @@ use mesolet_pod::{PodExt, Problem, support};
 use mesolet_podsource::Source;
 use mesolet_runtime::{Profile, RuntimeFeatures};
 
-use super::security;
+use super::{SpecError, security};
 use crate::pod_error::{PodError, Reason};
 
 const SAFE_SYSCTLS: [&str; 12] = [
@@ -60,11 +60,11 @@ pub(crate) fn admit(pod: &Pod, source: Source, is_scheduled: bool, settings: &Ad
     Ok(())
 }
 
-/// The other features that a runtime may lack depend on the pod's handler, and fail its sandbox or container instead.
+/// Rejects a pod with `Strict` groups if the runtime cannot apply them. Upstream checks no other feature of the runtime
+/// at admission.
 pub(crate) fn check_runtime_features(pod: &Pod, runtime: &RuntimeFeatures) -> Result<(), PodError> {
     if security::has_strict_groups(pod) && !runtime.supplemental_groups_policy {
-        let message = "SupplementalGroupsPolicy=Strict is not supported in this node";
-        return Err(PodError::new(Reason::SupplementalGroupsPolicyNotSupported, message));
+        return Err(PodError::new(Reason::SupplementalGroupsPolicyNotSupported, SpecError::NoStrictGroups));
     }
     Ok(())
 }

@@ -4,12 +4,14 @@
 //! - `env`: the environment, and `$(VAR)` references. `env_file`: variables from a file in a volume.
 //! - `dns`: `resolv.conf`, the host name and `/etc/hosts`.
 //! - `mounts`, `security`: a container's mounts and security context.
+//! - `metadata`: the sandbox's labels and annotations.
 //! - `runtime_class`: the pod's handler, and the features that depend on it.
 
 mod admit;
 mod dns;
 mod env;
 mod env_file;
+mod metadata;
 mod mounts;
 mod runtime_class;
 mod security;
@@ -35,20 +37,13 @@ use crate::volumes::MountedVolumes;
 /// The sandbox's state directory, relative to the pod's directory.
 pub(crate) const RUNTIME_DIR: &str = "runtime";
 
-/// A copy of the whole pod, which no runtime reads and which would be repeated in every listing of sandboxes.
-const LAST_APPLIED_ANNOTATION: &str = "kubectl.kubernetes.io/last-applied-configuration";
-
 /// The caller adds its own `labels`, and fills in `attempt`, `resources`, `overhead`, `cgroup_parent` and `log_dir`.
 pub(crate) async fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, SpecError> {
     let (pod, spec) = (context.pod, context.pod.pod_spec());
     let host_network = pod.uses_host_network();
     let sysctls = spec.security_context.iter().flat_map(|security| security.sysctls.iter().flatten());
     let (runtime_handler, security) = (runtime_class::handler(context).await?, spec.security_context.as_ref());
-    let [mut labels, mut annotations] =
-        [&pod.metadata.labels, &pod.metadata.annotations].map(|it| it.clone().unwrap_or_default());
-    // A pod's label must not pass for one by which mesolet, or the runtime, recognizes a sandbox or a container.
-    labels.retain(|key, _| !key.starts_with("io.") && !key.starts_with("runtime.mesolet/"));
-    annotations.remove(LAST_APPLIED_ANNOTATION);
+    let metadata::Metadata { labels, annotations, .. } = metadata::of(pod);
     Ok(SandboxSpec {
         node_key: context.node.key().to_owned(),
         labels,
@@ -71,8 +66,16 @@ pub(crate) async fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, Spe
     })
 }
 
-/// Records a warning event for each way in which the pod's DNS configuration differs from what it asked for.
-pub(crate) fn record_dns_warnings(context: &PodContext<'_>) {
+/// Records a warning event for each way in which the sandbox differs from what the pod asked for.
+pub(crate) fn record_sandbox_warnings(context: &PodContext<'_>) {
+    if let omitted @ [largest, ..] = &metadata::of(context.pod).omitted[..] {
+        let (limit, count) = (metadata::MAX_BYTES >> 10, omitted.len());
+        let message = format!(
+            "the runtime is given at most {limit} KiB of labels and annotations; left out: {count}, of which the \
+             largest is {largest:?}"
+        );
+        context.events.warning("IgnoredField", message);
+    }
     for (reason, message) in dns::configure(context).map(|(_, warnings)| warnings).unwrap_or_default() {
         context.events.warning(reason, message);
     }
@@ -178,6 +181,8 @@ pub(crate) enum SpecError {
     RunAsNonRoot { violation: NonRootViolation, pod: String, container: String },
     #[error("can't set `spec.hostUsers: false`, {0} does not support user namespaces")]
     NoUserNamespaces(String),
+    #[error("SupplementalGroupsPolicy=Strict is not supported in this node")]
+    NoStrictGroups,
     #[error("create user namespace: {0}")]
     UserNamespace(io::Error),
     #[error(

@@ -29,7 +29,7 @@ pub(super) async fn build(
             return Err(SpecError::UnknownVolume { volume: mount.name.clone(), container: container.name.clone() });
         };
         let container_path = clean_path(&mount.mount_path);
-        // Two spellings of one path pass validation. The later mount would cover the earlier, and Docker refuses both.
+        // `/data` and `/data/` may both be mounted. Only the later one is visible, and Docker refuses a repeated path.
         mounts.retain(|earlier| earlier.container_path != container_path);
         whole_volumes.retain(|(earlier, _)| *earlier != container_path);
         let recursive = runtime_class::is_recursive_read_only(context, mount).await?;
@@ -61,7 +61,7 @@ pub(super) async fn build(
             // The kubelet's own bind mount has no mounts below it.
             recursive_read_only: recursive && read_only,
             propagation,
-            selinux_relabel: volume.is_managed(&pod_dir) && !bind_read_only,
+            selinux_relabel: volume.selinux_relabel && !bind_read_only,
         });
     }
     for (outer, volume) in whole_volumes {

@@ -53,6 +53,11 @@ pub(super) fn build(context: &PodContext<'_>, container: &Container, image: &Ima
         let (pod, container) = (format!("{}_{}({})", name.name, name.namespace, context.uid), container.name.clone());
         check_not_root(user, &image_user).map_err(|violation| SpecError::RunAsNonRoot { violation, pod, container })?;
     }
+    // The runtime may have been replaced since the pod was admitted, and an old one would ignore the field.
+    let strict_groups = has_strict_groups(context.pod);
+    if strict_groups && !context.runtime.supplemental_groups_policy {
+        return Err(SpecError::NoStrictGroups);
+    }
     let privileged = is_privileged(container);
     let has_user_namespace = context.pod.pod_spec().host_users == Some(false);
     let unmasked = privileged || has_user_namespace && container_level.proc_mount.as_deref() == Some("Unmasked");
@@ -73,7 +78,7 @@ pub(super) fn build(context: &PodContext<'_>, container: &Container, image: &Ima
         user: user.map(User::Id).or(group.map(|_| image_user)),
         group,
         supplemental_groups: pod_level.fs_group.into_iter().chain(extra_groups).collect(),
-        strict_groups: has_strict_groups(context.pod),
+        strict_groups,
         privileged,
         add_capabilities,
         drop_capabilities: capabilities_to_drop(capabilities.drop.unwrap_or_default()),

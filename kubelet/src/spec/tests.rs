@@ -93,3 +93,11 @@ async fn a_containers_selinux_options_replace_the_pods_and_a_host_path_is_never_
     let relabelled = spec.mounts.iter().filter(|mount| mount.selinux_relabel).map(|mount| &mount.container_path);
     assert_eq!(Vec::from_iter(relabelled), ["/a", "/dev/termination-log"]);
 }
+
+#[tokio::test]
+async fn no_container_starts_with_strict_groups_on_a_runtime_that_would_ignore_them() {
+    let mut fixture = fixture("securityContext: {supplementalGroupsPolicy: Strict}", "", "");
+    assert!(container_of(&fixture).await.unwrap_err().contains("Strict is not supported"));
+    fixture.runtime = RuntimeFeatures { supplemental_groups_policy: true, ..<_>::default() }.into();
+    assert!(container_of(&fixture).await.unwrap().security.strict_groups);
+}

@@ -19,6 +19,8 @@ struct VolumeCheckpoint {
     path: PathBuf,
     read_only: bool,
     group: Option<i64>,
+    #[serde(default)]
+    selinux_relabel: bool,
 }
 
 /// Cannot collide with a volume's directory, because volume names have no dots.
@@ -33,9 +35,15 @@ fn boot_id() -> io::Result<String> {
 /// A failure is only logged, because the volume works without its checkpoint.
 pub(super) fn save(dir: &Path, volume: &MountedVolume) {
     let write = || {
-        let MountedVolume { read_only, group, .. } = *volume;
-        let stored =
-            VolumeCheckpoint { version: VERSION, boot_id: boot_id()?, path: volume.path.clone(), read_only, group };
+        let MountedVolume { read_only, group, selinux_relabel, .. } = *volume;
+        let stored = VolumeCheckpoint {
+            version: VERSION,
+            boot_id: boot_id()?,
+            path: volume.path.clone(),
+            read_only,
+            group,
+            selinux_relabel,
+        };
         dir.parent().map_or(Ok(()), fs::create_dir_all)?;
         atomic_file::write_unsynced(&path(dir), &serde_json::to_vec(&stored)?, 0o600)
     };
@@ -49,7 +57,12 @@ pub(super) fn load(dir: &Path) -> Option<MountedVolume> {
     let stored: VolumeCheckpoint = serde_json::from_slice(&fs::read(path(dir)).ok()?).ok()?;
     let is_current = stored.version == VERSION && stored.boot_id == boot_id().ok()?;
     let is_mounted = stored.path != dir || mounts::options_at(dir).ok()?.is_some();
-    let volume = MountedVolume { read_only: stored.read_only, group: stored.group, ..MountedVolume::new(stored.path) };
+    let volume = MountedVolume {
+        read_only: stored.read_only,
+        group: stored.group,
+        selinux_relabel: stored.selinux_relabel,
+        ..MountedVolume::new(stored.path)
+    };
     (is_current && is_mounted).then_some(volume)
 }
 
@@ -63,6 +76,14 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_volume_outside_the_pods_directory_is_still_relabelled_after_a_restart() {
+        let parent = tempfile::tempdir().unwrap();
+        let dir = parent.path().join("v");
+        save(&dir, &MountedVolume { selinux_relabel: true, ..MountedVolume::new("/mnt/disk".into()) });
+        assert!(load(&dir).unwrap().selinux_relabel);
+    }
 
     #[test]
     fn version_1_is_valid_until_a_reboot_or_an_unmount() {

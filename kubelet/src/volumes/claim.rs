@@ -135,7 +135,7 @@ impl LocalVolume<'_> {
             mounts::bind(&source, &dir, &options)
         })
         .await?;
-        Ok(MountedVolume { read_only, ..MountedVolume::new(path) })
+        Ok(MountedVolume { read_only, selinux_relabel: !read_only, ..MountedVolume::new(path) })
     }
 
     async fn root_metadata(&self) -> Result<fs::Metadata, VolumeError> {

@@ -29,7 +29,7 @@ pub(super) fn set_up(context: &PodContext<'_>, source: &EmptyDirVolumeSource, di
         Some(other) => Medium::HugePages { page_size: page_size(context.pod, other)? },
     };
     create(context, &dir, medium)?;
-    Ok(MountedVolume::new(dir))
+    Ok(MountedVolume { selinux_relabel: true, ..MountedVolume::new(dir) })
 }
 
 /// The medium is `HugePages-SIZE`, or `HugePages` in a pod that requests only one size.

@@ -41,18 +41,15 @@ pub(crate) struct MountedVolume {
     pub(crate) read_only: bool,
     /// A supplemental group for all of the pod's containers.
     pub(crate) group: Option<i64>,
+    /// Whether its files get the pod's SELinux label. Those of a host path or a read-only claim keep their own.
+    pub(crate) selinux_relabel: bool,
     /// Whether the kubelet writes the volume's files.
     projected: bool,
 }
 
 impl MountedVolume {
     fn new(path: PathBuf) -> Self {
-        Self { path, read_only: false, group: None, projected: false }
-    }
-
-    /// Whether its files may be relabelled for the pod. Those of a host path or a read-only claim are someone else's.
-    pub(crate) fn is_managed(&self, pod_dir: &Path) -> bool {
-        self.path.starts_with(pod_dir) && (self.projected || !self.read_only)
+        Self { path, read_only: false, group: None, selinux_relabel: false, projected: false }
     }
 
     /// Whether it has mount options that would be lost if the runtime made it read-only, because runc then clears them.

@@ -110,5 +110,5 @@ pub(super) fn recover(context: &PodContext<'_>, dir: PathBuf) -> Option<MountedV
 }
 
 fn volume_at(dir: PathBuf) -> MountedVolume {
-    MountedVolume { read_only: true, projected: true, ..MountedVolume::new(dir) }
+    MountedVolume { read_only: true, selinux_relabel: true, projected: true, ..MountedVolume::new(dir) }
 }

@@ -49,7 +49,7 @@ impl ActionContext {
 
     pub(super) async fn run_sandbox(&self, attempt: u32) -> Input {
         let run = async {
-            spec::record_dns_warnings(&self.pod_context());
+            spec::record_sandbox_warnings(&self.pod_context());
             let reason = Reason::FailedCreatePodSandBox;
             spec::resolve_runtime_class(&self.pod_context()).await.map_err(|error| PodError::new(reason, error))?;
             let spec = self.sandbox_spec(attempt, reason).await?;

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::{PodExt, PodUid};
+use crate::{PodExt, PodUid, manifest};
 
 /// A UID that survives the edits that Kubernetes applies to a running pod (images, metadata other than the name,
 /// `activeDeadlineSeconds`, tolerations) and no others. Pods of different `scope`s, such as nodes, never share one.
@@ -19,6 +19,10 @@ pub fn stable_uid(pod: &Pod, scope: &str) -> PodUid {
         (container.image, container.image_pull_policy) = (None, None);
     }
     let mut identity = json!([scope, pod.full_name().to_string(), spec]);
+    // The handler of a manifest's RuntimeClass is an annotation, but only a new pod can get another.
+    if let (Some(handler), Value::Array(parts)) = (manifest::runtime_handler(pod), &mut identity) {
+        parts.push(handler.into());
+    }
     Value::sort_all_objects(&mut identity);
     let digest = Sha256::digest(identity.to_string());
     PodUid::from_bytes(std::array::from_fn(|index| digest[index]))
@@ -48,6 +52,13 @@ mod tests {
         assert_eq!(uid(json!({"name": "p", "labels": {"a": "b"}, "annotations": {"a": "b"}}), edited), first);
         assert_ne!(uid(json!({"name": "p", "namespace": "n"}), spec), first);
         assert_ne!(uid(json!({"name": "p"}), json!({"containers": [{"name": "c", "args": ["x"]}]})), first);
+    }
+
+    #[test]
+    fn another_runtime_handler_makes_another_pod() {
+        let metadata = |handler| json!({"annotations": {"k8s.mesosphere.io/runtime-handler": handler}});
+        let [runc, runsc] = ["runc", "runsc"].map(|handler| uid(metadata(handler), json!({"containers": []})));
+        assert_ne!(runc, runsc);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! A container's security settings as Docker takes them, with CRI's meaning where Docker's differs.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
@@ -11,9 +12,9 @@ use crate::{Error, Profile, Result, SeLinuxOptions, Security, daemon};
 
 impl Docker {
     pub(super) fn apply_security(&self, security: &Security, mut config: HostConfig) -> Result<HostConfig> {
-        // Docker adds the primary group itself, and would list it twice.
+        // Docker adds the primary group itself, and keeps repeated ones.
         let groups = security.supplemental_groups.iter().filter(|group| Some(**group) != security.group);
-        config.group_add = Some(groups.map(i64::to_string).collect());
+        config.group_add = Some(BTreeSet::from_iter(groups).into_iter().map(i64::to_string).collect());
         config.readonly_rootfs = Some(security.read_only_root);
         let labels = match security.privileged {
             true => Vec::from_iter(self.has_selinux.then(|| "label=disable".to_owned())),
