@@ -10,3 +10,5 @@ pub const OFFER_PORTS: &str = "k8s.mesosphere.io/offer-ports";
 pub const EXECUTOR_ID: &str = "k8s.mesosphere.io/executor-id";
 /// On a Node, from `mesolet node restart`: the ID of an executor that the scheduler is to shut down.
 pub const RESTART_EXECUTOR: &str = "k8s.mesosphere.io/restart-executor";
+/// On a Node that `mesolet node restart` has cordoned, so that another run removes a cordon that a killed one has left.
+pub const RESTART_CORDON: &str = "k8s.mesosphere.io/restart-cordon";

@@ -12,11 +12,10 @@ use serde::{Deserialize, Serialize};
 use crate::{ExecutorOptions, NodeConfig};
 
 const KUBELET_PORT: &str = "kubelet-port";
-const FIXED_KUBELET_PORT: &str = "fixed-kubelet-port";
 /// The flags that an upgrade cannot change, besides those of the node and the runtime. The supervisor has already acted
 /// on them, or they have left network rules on the machine.
-const FIXED_FLAGS: [&str; 7] =
-    ["hang-timeout", "shutdown-fd", "temporary-root", KUBELET_PORT, FIXED_KUBELET_PORT, "run-proxy", "install-routes"];
+const FIXED_FLAGS: [&str; 6] =
+    ["hang-timeout", "shutdown-fd", "temporary-root", KUBELET_PORT, "run-proxy", "install-routes"];
 
 /// The kubelet's settings as they are sent and stored. An executor keeps those of the highest generation that it has
 /// seen, including any that only a newer program understands.
@@ -106,8 +105,7 @@ impl UpgradedArgs {
             current.get(name) != other.get(name) && normalize(name, &current) != normalize(name, other)
         };
         // The port is given to each executor at its launch, and is not among `wanted`.
-        let is_port = |name: &str| [KUBELET_PORT, FIXED_KUBELET_PORT].contains(&name);
-        let unchangeable = fixed.iter().filter(|name| !is_port(name) && differs(name, &wanted));
+        let unchangeable = fixed.iter().filter(|name| *name != KUBELET_PORT && differs(name, &wanted));
         Self {
             unchangeable: unchangeable.map(|name| format!("--{name}")).collect(),
             differ: current.keys().chain(merged.keys()).any(|name| differs(name, &merged)),
@@ -202,6 +200,12 @@ mod tests {
         let current = "executor --run-proxy=true --proxy-mode=iptables --suicide-timeout=90s --cni-bin-dir=/a,/b";
         let (_, differ, unchangeable) = upgraded(current, "--suicide-timeout=1m30s --cni-bin-dir=/a --cni-bin-dir=/b");
         assert_eq!((differ, unchangeable.as_str()), (false, ""));
+    }
+
+    #[test]
+    fn an_upgrade_tells_an_executor_to_stay_on_its_port() {
+        let args = "executor --fixed-kubelet-port --kubelet-port=9443";
+        assert_eq!(upgraded("executor --kubelet-port=9443", "--fixed-kubelet-port"), (args.into(), true, "".into()));
     }
 
     #[test]

@@ -338,7 +338,7 @@ impl Child {
             return self.handle_start_task(task);
         } else if sweep::is_task(&task.task_id) {
             // The kubelet removes the containers of earlier executors as it starts.
-            return Event::LaunchStartTask(task.task_id);
+            return Event::LaunchWithoutPod(task.task_id);
         }
         if let Some(parent) = extra::parent_of(&task).filter(|_| extra::is_task(&task.task_id)) {
             let (resources, launched) = (machine::cpu_and_memory(&task.resources), now().since_boot);
@@ -367,7 +367,7 @@ impl Child {
             .map_err(|error| error.to_string())
             .and_then(|data| self.kubelet_settings.apply(&data.settings).map_err(|error| error.to_string()));
         match applied {
-            Ok(()) => Event::LaunchStartTask(task.task_id),
+            Ok(()) => Event::LaunchWithoutPod(task.task_id),
             Err(message) => Event::Rejected(task.task_id, message),
         }
     }

@@ -54,8 +54,8 @@ pub(crate) enum Event {
     Rejected(TaskId, String),
     /// A launch at an executor that runs with `--sweep`, with its terminal status if it is the sweep task.
     LaunchAfterSweep(TaskId, Option<StatusUpdate>),
-    /// The launch of a [start task](mesolet_contract::start).
-    LaunchStartTask(TaskId),
+    /// The launch of a [start task](mesolet_contract::start) or a sweep task. It finishes once the kubelet runs.
+    LaunchWithoutPod(TaskId),
     KubeletStarted,
     /// With the grace period of the kill policy, if there is one.
     Kill(TaskId, Option<Duration>),
@@ -253,7 +253,7 @@ impl TaskTable {
                 self.end_at_launch(id, terminal.unwrap_or_else(|| self.status_while_exiting()));
                 self.begin_shutdown(ShutdownCause::Swept);
             }
-            Event::LaunchStartTask(id) => self.start_tasks.push(id),
+            Event::LaunchWithoutPod(id) => self.start_tasks.push(id),
             Event::KubeletStarted => self.kubelet_started = true,
             Event::Kill(id, grace) => self.handle_kill(&id, grace),
             Event::Bound(id) => {

@@ -447,7 +447,7 @@ fn a_start_task_ends_once_the_kubelet_runs_or_cannot_run() {
         (Event::Kill("start".into(), None), TaskKilled, None),
     ] {
         let mut world = World::new(TIMEOUTS);
-        world.apply(Event::LaunchStartTask("start".into()));
+        world.apply(Event::LaunchWithoutPod("start".into()));
         assert!(world.statuses.is_empty());
         world.apply(event);
         world.apply(Event::KubeletStarted);

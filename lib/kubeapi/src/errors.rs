@@ -78,7 +78,7 @@ where
     F: Future<Output = kube::Result<T>>,
 {
     let (mut backoff, mut forbidden_since) = (RETRY_BACKOFF, None);
-    let mut may_pass = |error: &kube::Error| {
+    let mut is_transient = |error: &kube::Error| {
         if status_code(error) == Some(403) {
             return forbidden_since.get_or_insert_with(Instant::now).elapsed() < FORBIDDEN_GRACE;
         }
@@ -87,7 +87,7 @@ where
     };
     loop {
         match call().await {
-            Err(error) if may_pass(&error) => tracing::warn!("waiting for {what}: {}", explain(&error)),
+            Err(error) if is_transient(&error) => tracing::warn!("waiting for {what}: {}", explain(&error)),
             result => return result,
         }
         tokio::time::sleep(backoff.next_jittered()).await;

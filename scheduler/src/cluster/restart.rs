@@ -9,7 +9,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
-use mesolet_contract::annotations::{EXECUTOR_ID, RESTART_EXECUTOR};
+use mesolet_contract::annotations::{EXECUTOR_ID, RESTART_CORDON, RESTART_EXECUTOR};
 use mesolet_kubeapi::{explain, is_conflict_or_not_found, status_code};
 use mesolet_pod::PodExt;
 use serde_json::{Value, json};
@@ -20,8 +20,6 @@ use super::FRAMEWORK_ID;
 use super::eviction::{evict, stays_in_drain};
 use super::pods::status::{is_deleting, is_terminal};
 
-/// Marks a cordon as this command's, so that another run removes one that a killed run has left.
-const CORDON: &str = "k8s.mesosphere.io/restart-cordon";
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// As often as `kubectl drain` retries.
 const EVICTION_RETRY_INTERVAL: Duration = Duration::from_secs(5);
@@ -70,6 +68,8 @@ pub enum RestartError {
     UnmanagedPods(String),
     #[error("the emptyDir volumes of {0} would be lost; give --delete-emptydir-data to allow that")]
     EmptyDirData(String),
+    #[error("someone has uncordoned it, which cancels the restart")]
+    Uncordoned,
     #[error("--timeout has passed, while waiting for {0}")]
     TimedOut(String),
     #[error("interrupted, while waiting for {0}")]
@@ -116,16 +116,16 @@ impl<'a> Restart<'a> {
 
     async fn restart(&mut self, needs_release: &mut bool) -> Result<Outcome, RestartError> {
         let node = self.nodes().get_opt(self.name).await?.ok_or(RestartError::NoSuchNode)?;
-        *needs_release = node.annotations().contains_key(CORDON);
+        *needs_release = node.annotations().contains_key(RESTART_CORDON);
         let Some(executor) = executor_to_replace(&node)? else { return Ok(Outcome::NoExecutor) };
         check_evictable(&self.pods_to_evict().await?, self.options)?;
         *needs_release = true;
-        let cordon = |node: &Node| (!is_cordoned(node)).then(|| patch(json!({CORDON: "true"}), Some(true)));
+        let cordon = |node: &Node| (!is_cordoned(node)).then(|| patch(json!({RESTART_CORDON: "true"}), Some(true)));
         if self.update_node(cordon).await? {
             (self.progress)(Progress::Cordoned);
         }
         self.drain().await?;
-        self.replace(executor).await.map(|()| Outcome::Restarted)
+        self.replace(executor, ready_condition(&node).cloned()).await.map(|()| Outcome::Restarted)
     }
 
     /// The pods are those of the first two lists. The second has any that was on its way at the cordon. Later ones
@@ -166,15 +166,19 @@ impl<'a> Restart<'a> {
         Ok(())
     }
 
-    async fn replace(&mut self, executor: String) -> Result<(), RestartError> {
-        let before = ready_condition(&self.node().await?).cloned();
+    /// `before` is the `Ready` condition as it was when the Node named `executor`. A transition to wait for may never
+    /// come, since a DaemonSet's pod can bring the next executor before the Node is marked not ready.
+    async fn replace(&mut self, executor: String, mut before: Option<NodeCondition>) -> Result<(), RestartError> {
         self.update_node(|_| Some(patch(json!({RESTART_EXECUTOR: executor}), None))).await?;
         (self.progress)(Progress::Replacing(executor.clone()));
         loop {
             let node = self.node().await?;
             let is_replaced = node.annotations().get(EXECUTOR_ID) != Some(&executor);
+            if !is_replaced {
+                before = ready_condition(&node).cloned();
+            }
             let awaited = match ready_condition(&node) {
-                _ if !is_replaced && !is_cordoned(&node) => "the Node to be cordoned again".to_owned(),
+                _ if !is_replaced && !is_cordoned(&node) => return Err(RestartError::Uncordoned),
                 _ if !is_replaced => "the scheduler to shut the executor down".to_owned(),
                 Some(ready) if ready.status != "True" => {
                     format!("the Node to be ready: {}", ready.message.as_deref().unwrap_or_default())
@@ -191,10 +195,10 @@ impl<'a> Restart<'a> {
     async fn release(&mut self) -> Result<(), RestartError> {
         let mut outcome = None;
         let release = |node: &Node| {
-            let is_own_cordon = node.annotations().contains_key(CORDON);
+            let is_own_cordon = node.annotations().contains_key(RESTART_CORDON);
             outcome =
                 is_cordoned(node).then_some(if is_own_cordon { Progress::Uncordoned } else { Progress::LeftCordoned });
-            Some(patch(json!({CORDON: null, RESTART_EXECUTOR: null}), is_own_cordon.then_some(false)))
+            Some(patch(json!({RESTART_CORDON: null, RESTART_EXECUTOR: null}), is_own_cordon.then_some(false)))
         };
         self.update_node(release).await?;
         outcome.into_iter().for_each(self.progress);

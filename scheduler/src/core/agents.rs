@@ -148,14 +148,14 @@ impl Agent {
         } else if executor.is_none() && self.listing.as_ref().is_some_and(|listing| listing.deactivated) {
             return NotReady::deactivated();
         }
-        let lasting =
+        let known_cause =
             self.total.as_deref().and_then(|it| self.readiness.not_ready(&self.node, it, policy, master_region));
-        lasting.unwrap_or_else(|| self.readiness.starting())
+        known_cause.unwrap_or_else(|| self.readiness.starting())
     }
 
     /// Whether the master shows no executor there, but for a sweeper. An ACL may hide one from its list, but not from
     /// an offer.
-    pub(super) fn is_known_vacant(&self) -> bool {
+    pub(super) fn is_known_to_have_no_executor(&self) -> bool {
         self.listing.as_ref().is_some_and(|listing| listing.executors_known)
             && self.pod_executor().is_none()
             && self.blocked != Some(ExecutorUnlisted)

@@ -8,8 +8,6 @@ use mesolet_proto::v1::ExecutorInfo;
 use super::resources::{KUBELET_PORT_FLAG, KubeletPort};
 use crate::policy::Policy;
 
-const FIXED_KUBELET_PORT_FLAG: &str = "--fixed-kubelet-port";
-
 /// The port that the executor was given.
 pub(super) fn kubelet_port(info: &ExecutorInfo) -> Option<u16> {
     info.command.as_ref()?.arguments.iter().find_map(|arg| arg.strip_prefix(KUBELET_PORT_FLAG)?.parse().ok())
@@ -18,10 +16,7 @@ pub(super) fn kubelet_port(info: &ExecutorInfo) -> Option<u16> {
 /// The scheduler's flags, and the fetched programs, in which a new executor would differ from this one.
 pub(super) fn outdated(info: &ExecutorInfo, wanted: &ExecutorSpec, policy: &Policy, port: KubeletPort) -> Vec<String> {
     let (command, resources) = (info.command.clone().unwrap_or_default(), Resources::from(&info.resources[..]));
-    let port_differs = match port {
-        KubeletPort::Fixed(port) => kubelet_port(info) != Some(port),
-        _ => command.arguments.iter().any(|arg| arg == FIXED_KUBELET_PORT_FLAG),
-    };
+    let port_differs = matches!(port, KubeletPort::Fixed(port) if kubelet_port(info) != Some(port));
     let grace = info.shutdown_grace_period.map(|grace| grace.to_duration());
     let others = [
         ("--kubelet-port", port_differs),
@@ -69,7 +64,5 @@ mod tests {
             outdated_of("--kubelet-port=32000", "cpus:1;mem:1", &spec("--root-dir=/b", 9), KubeletPort::Fixed(9)),
             "--root-dir --kubelet-port --executor-cpus --executor-memory --executor-shutdown-grace-period"
         );
-        let fixed = "--kubelet-port=9 --fixed-kubelet-port";
-        assert_eq!(outdated_of(fixed, "cpus:0.1;mem:64", &spec("", 40), KubeletPort::FromOffer), "--kubelet-port");
     }
 }

@@ -155,7 +155,11 @@ impl<'a> OfferPlanner<'a> {
         let (agent, bindings) = self.placer.without([uid]).find_node(&pod.info, pod.pinned_to.as_ref(), offers, fit)?;
         let capacity = capacity(&agent, state.agents.get(&agent)?);
         let mut allocation = allocate(&agent, capacity, free(&agent).unwrap_or(&offers.get(&agent)?.free))?;
-        let kubelet_port = if capacity.has_executor { None } else { state.kubelet_port.allocate(&mut allocation) };
+        let kubelet_port = if capacity.has_executor {
+            None
+        } else {
+            state.kubelet_port.allocate(&mut allocation, state.agents.get(&agent)?.failed_launches)
+        };
         Some(Assignment { uid: uid.clone(), agent, allocation, kubelet_port, bindings })
     }
 

@@ -58,8 +58,8 @@ impl NotReadyReason {
         Self::ALL.into_iter().find(|reason| reason.as_str() == text)
     }
 
-    /// Whether it is worth waiting for an offer, to try an executor.
-    pub(super) fn may_pass(self) -> bool {
+    /// Whether the cause may end with the next offer or the next executor.
+    pub(super) fn is_transient(self) -> bool {
         !matches!(self, Self::UnsupportedAgentFlags | Self::NotOffered | Self::AgentDeactivated)
     }
 }

@@ -106,11 +106,14 @@ impl KubeletPort {
     }
 
     /// Picks the port, and adds it to the executor's resources if the offer has it.
-    pub(super) fn allocate(self, allocation: &mut OfferAllocation) -> Option<u64> {
+    /// After a failed launch it avoids 10250, on which a program outside Mesos may listen.
+    pub(super) fn allocate(self, allocation: &mut OfferAllocation, failed_launches: u32) -> Option<u64> {
         let port = match self {
             Self::NoApiServer => return None,
             Self::Fixed(port) => port.into(),
-            Self::FromOffer if allocation.remainder.ranges(PORTS).contains(DEFAULT_KUBELET_PORT.into()) => {
+            Self::FromOffer
+                if failed_launches == 0 && allocation.remainder.ranges(PORTS).contains(DEFAULT_KUBELET_PORT.into()) =>
+            {
                 DEFAULT_KUBELET_PORT.into()
             }
             // Take the highest port, since pods tend to ask for low ones.
@@ -458,6 +461,17 @@ mod tests {
 
     fn port(number: u16, protocol: &str) -> ResourceRequest {
         request("1", None, json!([{"containerPort": 1, "hostPort": number, "protocol": protocol}])).unwrap()
+    }
+
+    #[test]
+    fn the_kubelet_gets_10250_from_an_offer_that_has_it_unless_a_launch_has_failed() {
+        let port = |offer, failed_launches| {
+            let (task, executor) = Default::default();
+            let mut allocation = OfferAllocation { task, executor, remainder: resources(offer) };
+            KubeletPort::FromOffer.allocate(&mut allocation, failed_launches).unwrap()
+        };
+        let (wide, usual) = ("ports:[1025-32000]", "ports:[31000-32000]");
+        assert_eq!([port(wide, 0), port(wide, 1), port(usual, 0)], [10250, 32000, 32000]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use mesolet_daemon::Backoff;
-use mesolet_proto::v1::scheduler::call::{Reconcile, reconcile};
+use mesolet_proto::v1::scheduler::call::{Kill, Reconcile, reconcile};
 use mesolet_proto::v1::{AgentId, OfferId, TaskId};
 
 use super::outbox::{Outbox, Timer};
@@ -18,6 +18,8 @@ const BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from
 const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(120);
 /// An agent that is not offered for this long is taken to be full.
 const OFFER_TIMEOUT: Duration = Duration::from_secs(10);
+/// The time for an executor to be fetched, wait for the last one's warden, and remove its containers.
+const TASK_TIMEOUT: Duration = Duration::from_secs(300);
 /// Each new executor downloads its programs from the scheduler, and asks it for certificates.
 const MAX_IN_PROGRESS: usize = 64;
 
@@ -43,6 +45,7 @@ struct StartTask {
     id: TaskId,
     /// The offers of its launch. They are declined later, in case the `ACCEPT` was lost.
     offers: Vec<OfferId>,
+    deadline: Instant,
 }
 
 /// What has become of a start when its timer fires.
@@ -50,7 +53,8 @@ struct StartTask {
 pub(super) enum StartTimeout {
     BackoffOver,
     NotOffered,
-    Other,
+    /// The task has been killed, and counts as failed.
+    TaskOverdue(TaskId),
 }
 
 impl Starts {
@@ -109,7 +113,7 @@ impl Starts {
     ) {
         self.due.remove(agent);
         self.by_agent.entry(agent.clone()).or_insert(Start { backoff: BACKOFF, backing_off: false, started_at: None });
-        self.in_progress.insert(agent.clone(), StartTask { id, offers });
+        self.in_progress.insert(agent.clone(), StartTask { id, offers, deadline: now + TASK_TIMEOUT });
         out.timers.set(Timer::Start(agent.clone()), now + LAUNCH_TIMEOUT);
     }
 
@@ -123,20 +127,24 @@ impl Starts {
         std::mem::take(&mut self.throttled)
     }
 
-    pub(super) fn handle_timer(&mut self, now: Instant, agent: &AgentId, out: &mut Outbox) -> StartTimeout {
-        if let Some(StartTask { id, offers }) = self.in_progress.get_mut(agent) {
+    pub(super) fn handle_timer(&mut self, now: Instant, agent: &AgentId, out: &mut Outbox) -> Option<StartTimeout> {
+        if let Some(StartTask { id, offers, deadline }) = self.in_progress.get_mut(agent) {
+            if now >= *deadline && out.connected {
+                out.call(Kill { task_id: id.clone(), agent_id: Some(agent.clone()), kill_policy: None });
+                return Some(StartTimeout::TaskOverdue(id.clone()));
+            }
             if !offers.is_empty() {
                 out.decline(std::mem::take(offers), Duration::ZERO);
             }
             out.call(Reconcile { tasks: vec![reconcile::Task { task_id: id.clone(), agent_id: Some(agent.clone()) }] });
             out.timers.set(Timer::Start(agent.clone()), now + LAUNCH_TIMEOUT);
-            StartTimeout::Other
+            None
         } else if self.by_agent.get_mut(agent).is_some_and(|start| std::mem::take(&mut start.backing_off)) {
-            StartTimeout::BackoffOver
+            Some(StartTimeout::BackoffOver)
         } else if self.due.contains(agent) && out.connected {
-            StartTimeout::NotOffered
+            Some(StartTimeout::NotOffered)
         } else {
-            StartTimeout::Other
+            None
         }
     }
 

@@ -62,7 +62,7 @@ pub(super) fn shows_executor_death(status: &TaskStatus, task: Option<&Task>) -> 
         }
 }
 
-/// The resources of a sweep's task, which are the least that a pod can ask for.
+/// The resources of a sweep task or a start task, which are the least that a pod can ask for.
 pub(super) fn request(policy: &Policy) -> Option<ResourceRequest> {
     let container = json!({"name": "sweep", "resources": {"requests": {"cpu": "1m", "memory": "1Mi"}}});
     ResourceRequest::new(&serde_json::from_value(json!({"spec": {"containers": [container]}})).ok()?, policy).ok()

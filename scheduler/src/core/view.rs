@@ -211,7 +211,7 @@ impl Core {
             ),
             disk: Mebibytes(total.scalar(DISK).whole()),
             active: listing.active,
-            idle: agent.is_known_vacant() && !self.has_tasks_on(id),
+            idle: agent.is_known_to_have_no_executor() && !self.has_tasks_on(id),
             executor: agent.pod_executor().map(|executor| executor.id.clone()),
             not_ready: match self.keeps_executors {
                 true => Some(agent.why_no_kubelet(&self.policy, self.master_region.as_deref())),

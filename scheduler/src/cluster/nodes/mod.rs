@@ -77,7 +77,8 @@ pub(crate) struct NodeController {
     cordoned_to_restart: BTreeSet<String>,
 }
 
-/// The node lifecycle controller then says that the Node's state is unknown.
+/// Whether the agent is inactive for another reason than an operator's deactivation. The scheduler then lets the Lease
+/// expire, so that the node lifecycle controller marks the Node as unreachable.
 fn may_be_disconnected(info: &AgentDescription) -> bool {
     !info.active && info.not_ready.as_ref().is_none_or(|it| it.reason != NotReadyReason::AgentDeactivated)
 }
@@ -354,7 +355,7 @@ impl NodeController {
                     .then_some(NodeWrite::Delete(unchanged));
             }
         };
-        if let Some(patch) = node.metadata_patch(agent, &info, &self.owner) {
+        if let Some(patch) = node.metadata_patch(agent, &info, &self.owner).or_else(|| node.abandoned_restart_patch()) {
             return Some(NodeWrite::Patch(patch));
         } else if !node.lacks_kubelet(&info) || may_be_disconnected(&info) {
             return None;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Node, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use mesolet_contract::annotations::{AGENT_ID, EXECUTOR_ID, RESTART_EXECUTOR};
+use mesolet_contract::annotations::{AGENT_ID, EXECUTOR_ID, RESTART_CORDON, RESTART_EXECUTOR};
 use mesolet_placement::ATTRIBUTE_PREFIX;
 use mesolet_pod::admission::allocatable_patch;
 use mesolet_pod::{Bytes, Mebibytes, Millicpus, standard_node_labels};
@@ -48,6 +48,7 @@ pub(crate) struct ObservedNode {
     executor: Option<ExecutorId>,
     /// The executor that an operator has asked to have replaced.
     pub(crate) executor_to_restart: Option<ExecutorId>,
+    has_restart_cordon: bool,
     pub(crate) framework: Option<String>,
     pub(crate) config_map: Option<String>,
 }
@@ -105,6 +106,7 @@ impl ObservedNode {
             settings: settings(node),
             agent: annotation(AGENT_ID).map(AgentId::new),
             executor: annotation(EXECUTOR_ID).map(ExecutorId::new),
+            has_restart_cordon: annotation(RESTART_CORDON).is_some(),
             executor_to_restart: annotation(RESTART_EXECUTOR).map(ExecutorId::new),
             config_map: annotation(CONFIG_MAP).cloned(),
             framework: annotation(FRAMEWORK_ID).cloned(),
@@ -139,6 +141,14 @@ impl ObservedNode {
     pub(super) fn extended_resources_patch(&self) -> Option<Value> {
         let patch = &self.allocatable_patch;
         (!patch.is_empty()).then(|| json!({"metadata": {"uid": self.uid}, "status": {"allocatable": patch}}))
+    }
+
+    /// A merge patch that removes what a killed `mesolet node restart` has left on a Node that is no longer cordoned. It
+    /// would otherwise apply to the operator's next cordon.
+    pub(super) fn abandoned_restart_patch(&self) -> Option<Value> {
+        let is_abandoned = !self.node.is_cordoned() && (self.has_restart_cordon || self.executor_to_restart.is_some());
+        let annotations = || json!({RESTART_CORDON: null, RESTART_EXECUTOR: null});
+        is_abandoned.then(|| json!({"metadata": {"resourceVersion": self.version, "annotations": annotations()}}))
     }
 
     pub(super) fn has_ready_kubelet(&self) -> bool {
@@ -287,6 +297,16 @@ fn addresses(info: &AgentDescription) -> Vec<Value> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_restarts_annotations_are_removed_only_from_an_uncordoned_node() {
+        let patch = |annotations: Value, unschedulable: bool| {
+            let node = json!({"metadata": {"name": "a", "annotations": annotations}, "spec": {"unschedulable": unschedulable}});
+            ObservedNode::of(&serde_json::from_value(node).unwrap()).abandoned_restart_patch().is_some()
+        };
+        assert!(patch(json!({RESTART_CORDON: "true"}), false) && patch(json!({RESTART_EXECUTOR: "e"}), false));
+        assert!(!patch(json!({RESTART_CORDON: "true"}), true) && !patch(json!({}), false));
+    }
 
     #[test]
     fn a_node_written_by_an_earlier_release_names_its_framework_and_agent() {

@@ -102,7 +102,8 @@ impl Core {
 
     /// Compares what an agent's offers say of its executors with the registry.
     fn sync_executor_from_offers(&mut self, now: Instant, id: &AgentId, offers: &AgentOffers) {
-        let summary = |agent: &Agent| (agent.is_known_vacant(), agent.listing.as_ref().map(|it| it.active));
+        let summary =
+            |agent: &Agent| (agent.is_known_to_have_no_executor(), agent.listing.as_ref().map(|it| it.active));
         let before = self.agents.get(id).map(summary);
         self.agents.handle_offers(id, offers, self.is_busy(id), self.kubelet_port);
         let Some(agent) = self.agents.get(id) else { return };

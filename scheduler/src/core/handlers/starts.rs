@@ -52,20 +52,24 @@ impl Core {
         let Some(agent) = self.agents.get(id) else { return false };
         agent.node_object.is_some()
             && agent.executor.is_none()
-            && agent.is_known_vacant()
+            && agent.is_known_to_have_no_executor()
             && agent.listing.as_ref().is_some_and(|listing| listing.active)
-            && agent.not_ready(&self.policy, self.master_region.as_deref()).is_none_or(|it| it.reason.may_pass())
+            && agent.not_ready(&self.policy, self.master_region.as_deref()).is_none_or(|it| it.reason.is_transient())
             && !self.is_busy(id)
     }
 
     pub(in crate::core) fn handle_start_timer(&mut self, now: Instant, id: &AgentId) {
         let timeout = self.starts.handle_timer(now, id, &mut self.out);
-        if !self.needs_start(id) {
+        if let Some(StartTimeout::TaskOverdue(task_id)) = timeout {
+            let message = Some("the kubelet did not start in time; see stderr in the executor's sandbox".to_owned());
+            let (agent_id, state) = (Some(id.clone()), TaskState::TaskFailed.into());
+            self.handle_start_status(now, &TaskStatus { task_id, agent_id, state, message, ..TaskStatus::default() });
+        } else if !self.needs_start(id) {
             self.starts.cancel(id, &mut self.out);
-        } else if timeout == StartTimeout::BackoffOver {
+        } else if timeout == Some(StartTimeout::BackoffOver) {
             self.starts.make_due(now, id, &mut self.out);
             self.request_offers(now);
-        } else if timeout == StartTimeout::NotOffered {
+        } else if timeout == Some(StartTimeout::NotOffered) {
             self.set_no_room(
                 id,
                 "Mesos offers none of the agent, as when other frameworks hold it or a quota is used up",
@@ -104,10 +108,10 @@ impl Core {
     }
 
     fn launch_start(&mut self, now: Instant, id: &AgentId, offers: &mut AgentOffers) -> Option<()> {
-        let (task_id, agent) = (start::task_id(self.random()), self.agents.get(id)?.capacity());
+        let (task_id, agent) = (start::task_id(self.random()), self.agents.get(id)?);
         let request = sweeps::request(&self.policy)?;
-        let mut allocation = request.allocate(agent, &offers.free, [].iter(), &self.policy).ok()?;
-        let port = self.kubelet_port.allocate(&mut allocation)?;
+        let mut allocation = request.allocate(agent.capacity(), &offers.free, [].iter(), &self.policy).ok()?;
+        let port = self.kubelet_port.allocate(&mut allocation, agent.failed_launches)?;
         let executor = self.ensure_executor(id, Some(format!("{KUBELET_PORT_FLAG}{port}")), &allocation)?;
         self.starts.handle_launched(now, id, (task_id.clone(), offers.ids()), &mut self.out);
         self.listing_schedule.handle_executor_changed(id);

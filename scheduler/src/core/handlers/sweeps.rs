@@ -39,7 +39,8 @@ impl Core {
         }
     }
 
-    /// Such an executor may never get a pod, or exit. So it is given the sweep task, to confirm that the node is clean.
+    /// Whether the agent has an executor that stays with no pod. A sweep cannot wait for that one to exit, so its task
+    /// goes to that executor, which confirms that the node is clean.
     pub(super) fn has_kept_executor(&self, id: &AgentId) -> bool {
         self.keeps_executors && self.agents.get(id).is_some_and(|agent| agent.pod_executor().is_some())
     }

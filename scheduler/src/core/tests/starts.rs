@@ -118,6 +118,19 @@ fn a_lost_launch_is_found_out_and_repeated() {
 }
 
 #[test]
+fn a_start_task_that_never_ends_is_killed_and_counts_as_a_failure() {
+    let mut fixture = Fixture::keeping_executors(false);
+    fixture.request_kubelet_and_wait(1);
+    fixture.offer_vacant("a").unwrap();
+    fixture.wait(290);
+    assert!(!fixture.has_sent("KILL"));
+    fixture.wait(20);
+    assert!(fixture.has_sent("KILL") && fixture.why_no_kubelet().1.contains("did not start in time"));
+    fixture.request_kubelet_and_wait(1);
+    fixture.offer_vacant("a").unwrap();
+}
+
+#[test]
 fn a_list_from_before_the_launch_does_not_hide_the_executor() {
     let mut fixture = Fixture::keeping_executors(false);
     fixture.request_kubelet_and_wait(5);
