@@ -13,4 +13,5 @@ objects:
         grep -q /proc/keys /proc/mounts || exec sleep 3600
 steps:
 - {kubectl: "get events -o jsonpath={.items[*].message}", retry: true, match: "Started container|runtime does not support user namespaces"}
+- wait: {".status.containerStatuses[0].state": "~running|ContainerCreating"}
 - {hold: {".status.containerStatuses[0].state": "~running|ContainerCreating", ".status.containerStatuses[0].restartCount": 0}, seconds: 3}
