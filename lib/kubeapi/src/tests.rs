@@ -105,7 +105,7 @@ async fn an_observer_sees_each_call_with_its_status() {
     connection.observe(move |call| sender.send((format!("{} {}", call.method, call.host), call.status)).unwrap());
     let (pods, host) = (Api::<Pod>::default_namespaced(connection.client(Rate::UNLIMITED)), listener.local_addr());
     for status in ["404 Not Found", "401 Unauthorized"] {
-        tokio::join!(answer(&listener, status, ""), pods.get("p")).1.unwrap_err();
+        tokio::join!(async { drop(answer(&listener, status, "").await) }, pods.get("p")).1.unwrap_err();
     }
     drop(listener);
     pods.get("p").await.unwrap_err();
