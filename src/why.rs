@@ -58,6 +58,10 @@ fn render(WhyReport { pod, timeline, notes, .. }: &WhyReport, now: Timestamp) ->
         fields.push(field("Asks", plain(format!("{} cpus, {} MiB", pod.cpus, pod.mem))));
     }
     if let Some(task) = &pod.task {
+        if let Some(held) = task.holds {
+            let note = "since its task keeps the size that it was launched with";
+            fields.push(field("Holds", plain(format!("{} cpus, {} MiB, {note}", held.cpus, held.mem))));
+        }
         fields.push(field("Node", plain(&task.node)));
         fields.push(field("Task", plain(format!("{} ({})", task.id, task.state.as_deref().unwrap_or("ended")))));
     }

@@ -150,6 +150,15 @@ pub struct TaskReport {
     pub agent: String,
     pub executor: Option<String>,
     pub ip: Option<IpAddr>,
+    /// What Mesos has allocated to the pod, if that is more than it requests: a task keeps its size when its pod shrinks.
+    pub holds: Option<HeldResources>,
+}
+
+/// In cores and MiB.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeldResources {
+    pub cpus: f64,
+    pub mem: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -86,8 +86,12 @@ fn pod_limit(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason
 /// An extended resource that the Node does not list is left to the caller, since Mesos may offer it.
 fn scalar_resources(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
     input.pod.scalar_requests.iter().find_map(|(resource, &need)| {
+        let has = info.node.allocatable.get(resource)?;
+        if need > has {
+            return Some(UnschedulableReason::NodeTooSmall { resource: resource.clone(), need, has });
+        }
         let used = info.pods.values().filter_map(|other| other.scalar_requests.get(resource));
-        let free = used.fold(info.node.allocatable.get(resource)?, |free, used| free.saturating_sub(*used));
+        let free = used.fold(has, |free, used| free.saturating_sub(*used));
         (need > free).then(|| UnschedulableReason::NotAllocatable { resource: resource.clone(), need, free })
     })
 }

@@ -24,6 +24,12 @@ pub enum UnschedulableReason {
     ReservedForDaemonSets,
     /// The node is at its limit of this many pods.
     TooManyPods(u64),
+    /// The Node's allocatable huge pages, in bytes, or extended resource would be too little even with no pods.
+    NodeTooSmall {
+        resource: String,
+        need: u64,
+        has: u64,
+    },
     /// The Node's pods leave too little of its allocatable huge pages, in bytes, or of an extended resource.
     NotAllocatable {
         resource: String,
@@ -76,6 +82,8 @@ pub enum UnschedulableReason {
         owner: &'static str,
     },
     PortTaken(u16),
+    /// The node has rejected a pod because a program on the host listened on this port, and is not tried for a while.
+    PortUsedByHost(u16),
     /// The agent's last offer had too little.
     Insufficient {
         resource: String,
@@ -231,10 +239,11 @@ impl UnschedulableReason {
             Self::VolumeOfOtherRole { claim, .. } => format!("volume of {claim} under another role"),
             Self::NodeNotReady(_) => "not ready".to_owned(),
             Self::Other(clause) => (*clause).to_owned(),
-            Self::TooSmall { resource, .. } => format!("too few {resource}"),
+            Self::TooSmall { resource, .. } | Self::NodeTooSmall { resource, .. } => format!("too few {resource}"),
             Self::PortUndeclared { port, .. } => format!("port {port} undeclared"),
             Self::PortReserved { port, .. } => format!("port {port} reserved"),
             Self::PortTaken(port) => format!("port {port} taken"),
+            Self::PortUsedByHost(port) => format!("port {port} used by the host"),
             Self::Insufficient { resource, .. } | Self::NotAllocatable { resource, .. } => {
                 format!("short of {resource}")
             }
@@ -249,6 +258,7 @@ impl UnschedulableReason {
         match self {
             Self::TooSmall { has, .. } => Some(*has),
             Self::Insufficient { offered, .. } => Some(*offered),
+            Self::NodeTooSmall { has, .. } => Some(ResourceAmount::from_whole(*has)),
             Self::NotAllocatable { free, .. } => Some(ResourceAmount::from_whole(*free)),
             _ => None,
         }
@@ -258,7 +268,8 @@ impl UnschedulableReason {
         match self {
             Self::NodeName(_) | Self::NodeSelector(_) | Self::NodeAffinity | Self::NoTopologyLabel(_) => Outlook::Never,
             Self::TooSmall { .. } | Self::PortUndeclared { .. } | Self::PortReserved { .. } => Outlook::Never,
-            Self::PortTaken(_) => Outlook::PortTaken,
+            Self::NodeTooSmall { .. } => Outlook::Never,
+            Self::PortTaken(_) | Self::PortUsedByHost(_) => Outlook::PortTaken,
             _ => Outlook::Waiting,
         }
     }
@@ -283,6 +294,13 @@ impl UnschedulableReason {
                 let [need, free] = [need, free].map(|amount| node_amount(resource, *amount));
                 format!("needs {need} of {resource}; the most that a Node has left is {free}")
             }
+            Self::NodeTooSmall { resource, need, has } => {
+                let [need, has] = [need, has].map(|amount| node_amount(resource, *amount));
+                format!("needs {need} of {resource}; the largest Node has {has}")
+            }
+            Self::PortUsedByHost(port) => format!(
+                "needs host port {port}, on which a program on the host was listening; each agent is tried again later"
+            ),
             Self::Claim { name, problem } => format!("its claim {name} {problem}"),
             Self::PortTaken(port) => format!("needs host port {port}, which is taken on every agent"),
             Self::Insufficient { resource, need, offered } => {
@@ -328,7 +346,14 @@ impl UnschedulableReason {
                 let [need, free] = [need, free].map(|amount| node_amount(resource, *amount));
                 format!("short of {resource} (needs {need}; the most left is {free})")
             }
+            Self::NodeTooSmall { resource, need, has } => {
+                let [need, has] = [need, has].map(|amount| node_amount(resource, *amount));
+                format!("too small (needs {need} of {resource}; the largest has {has})")
+            }
             Self::PortTaken(port) => format!("with port {port} taken"),
+            Self::PortUsedByHost(port) => {
+                format!("to be tried again later (a program on the host was listening on port {port})")
+            }
             Self::Insufficient { resource, need, offered } => {
                 format!("short of {resource} (needs {need}; the most on offer is {offered})")
             }

@@ -27,7 +27,10 @@ impl Explanation {
 fn upstream_text(reason: &UnschedulableReason) -> Option<String> {
     use UnschedulableReason::*;
     let about_nodes = match reason {
-        TooSmall { resource, .. } | Insufficient { resource, .. } | NotAllocatable { resource, .. } => {
+        TooSmall { resource, .. }
+        | Insufficient { resource, .. }
+        | NotAllocatable { resource, .. }
+        | NodeTooSmall { resource, .. } => {
             let name = match resource.as_str() {
                 CPUS => "cpu",
                 MEM => "memory",
@@ -47,7 +50,7 @@ fn upstream_text(reason: &UnschedulableReason) -> Option<String> {
         NodeSelector(_) | NodeAffinity => "didn't match Pod's node affinity/selector",
         Cordoned => "were unschedulable",
         Taint(_) => "had untolerated taint(s)",
-        PortUndeclared { .. } | PortReserved { .. } | PortTaken(_) => {
+        PortUndeclared { .. } | PortReserved { .. } | PortTaken(_) | PortUsedByHost(_) => {
             "didn't have free ports for the requested pod ports"
         }
         NoTopologyLabel(_) => "didn't match pod topology spread constraints (missing required label)",

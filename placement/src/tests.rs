@@ -99,3 +99,19 @@ fn an_assumed_volume_binding_is_undone_when_its_dry_run_ends() {
     drop(dry_run);
     assert_eq!(DryRun::new(&mut placer).find_node(&pod, None, &offers, always_fits), Some((agent, bindings)));
 }
+
+#[test]
+fn a_node_that_never_has_enough_huge_pages_is_too_small_and_not_just_full() {
+    let container = json!({"name": "c", "resources": {"requests": {"hugepages-2Mi": "4Mi"}}});
+    let pod = Arc::new(PodInfo::new(&typed(json!({"metadata": {"name": "p"}, "spec": {"containers": [container]}}))));
+    for (allocatable, expected) in
+        [("2Mi", "the largest Node has 2Mi"), ("6Mi", "the most that a Node has left is 2Mi")]
+    {
+        let mut placer = placer(json!({}));
+        let node = json!({"metadata": {"name": "a"}, "status": {"allocatable": {"hugepages-2Mi": allocatable}}});
+        placer.set_agent(&"a", Some(Node::from_api(&typed(node)).into()));
+        placer.set_pod(&PodUid::new("first").unwrap(), &"a", pod.clone());
+        let reason = rejection(&mut DryRun::new(&mut placer), &pod).unwrap();
+        assert_eq!(reason.sentence(), format!("needs 4Mi of hugepages-2Mi; {expected}"));
+    }
+}

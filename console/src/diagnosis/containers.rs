@@ -11,7 +11,8 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use mesolet_contract::{ContainerRole, ContainerState, ContainerSummary, Phase, Redactor, StatusSummary, StatusUpdate};
 use mesolet_pod::{PodExt, RestartPolicy};
 
-use super::{task, with_detail};
+use super::resize::with_unfinished_resize;
+use super::{task, unsupported, with_detail};
 use crate::report::PodHealth::{Failed, Failing, Running, Starting, Succeeded, Unready};
 use crate::report::{Diagnosis, TimelineEntry};
 
@@ -19,6 +20,8 @@ use crate::report::{Diagnosis, TimelineEntry};
 const STABLE_AFTER: SignedDuration = SignedDuration::from_secs(60);
 /// An event that repeats is written at least every five minutes, and restarts are at most as far apart.
 const MAX_EVENT_AGE: SignedDuration = SignedDuration::from_mins(11);
+/// A pod that has had no sandbox for this long counts as failing.
+const SANDBOX_OVERDUE_AFTER: SignedDuration = SignedDuration::from_secs(60);
 /// The exit codes after SIGKILL and SIGTERM.
 const KILLED_CODES: [i32; 2] = [137, 143];
 const KILLING_PROBES: [ProbeKind; 2] = [ProbeKind::Liveness, ProbeKind::Startup];
@@ -62,22 +65,19 @@ impl<'a> PodObservation<'a> {
             (None, _) if self.ready == Some(true) => {
                 let restarts: u32 = containers().map(|it| it.restarts).sum();
                 let restarts = if restarts > 0 { format!("; restarts so far: {restarts}") } else { String::new() };
-                Diagnosis::new(
-                    Running,
-                    "running",
-                    format!("it runs on {node}, and is ready{restarts}{}", self.unfinished_resize()),
-                )
+                let running = Diagnosis::new(Running, "running", format!("it runs on {node}, and is ready{restarts}"));
+                with_unfinished_resize(running, self.pod, node)
             }
             (None, _) => containers().find_map(|it| self.unready_by_probe(it)).unwrap_or_else(|| self.still_starting()),
         }
     }
 
-    /// A clause to add to a diagnosis. Empty unless a resize is held up.
-    fn unfinished_resize(&self) -> String {
-        let conditions = self.pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let mut resizes = conditions.filter(|it| it.type_.starts_with("PodResize"));
-        let cause = resizes.find_map(|it| it.reason.as_ref().zip(it.message.as_ref()));
-        cause.map(|(reason, message)| format!("; its resize is held up ({reason}): {message}")).unwrap_or_default()
+    /// Adds the fixes for something that the runtime lacks, if the diagnosis is about that, and else the `usual` one.
+    fn with_fixes(&self, diagnosis: Diagnosis, usual: impl Into<String>) -> Diagnosis {
+        match unsupported::fixes(&diagnosis.message, self.pod, self.node) {
+            Some(fixes) => fixes.into_iter().fold(diagnosis, Diagnosis::fix),
+            None => diagnosis.fix(usual),
+        }
     }
 
     /// The pod has failed as a whole, for this `status.reason`.
@@ -91,16 +91,29 @@ impl<'a> PodObservation<'a> {
             "Preempting" => failed("evicted", format!("it had to make room on {}", self.node))
                 .fix("Leave room on the node for the critical pods that name it."),
             _ if reason.starts_with("OutOf") || matches!(reason, "NodeAffinity" | "NodePorts" | "TaintToleration") => {
-                failed("refused", format!("it does not fit {} ({reason})", self.node))
-                    .fix("Change what is named in the pod, free it on the node, or remove the pod's nodeName.")
+                let refused = failed("refused", format!("it does not fit {} ({reason})", self.node));
+                // A bound pod does not show whether it was created with its nodeName.
+                match reason {
+                    "NodePorts" if detail.contains("reserved for") => {
+                        refused.fix("Choose another hostPort, or reach the pod through a Service.")
+                    }
+                    "NodePorts" => {
+                        refused.fix(format!("Stop what holds the port on {}, or choose another hostPort.", self.node))
+                    }
+                    _ => refused
+                        .fix("Change what is named in the pod, or free it on the node.")
+                        .fix("Or, if its manifest has a nodeName, remove that."),
+                }
             }
             "DeadlineExceeded" => {
                 failed("deadline", "it ran for longer than allowed".to_owned()).fix("Raise activeDeadlineSeconds.")
             }
             // The scheduler wrote this status, since the task ended without one from the kubelet.
             _ if reason.starts_with("Task") => task::failed(detail),
-            _ => failed("refused", format!("{} refused or ended it ({reason})", self.node))
-                .fix("Change what is named in the pod, or the kubelet's flag that forbids it."),
+            _ => self.with_fixes(
+                failed("refused", format!("{} refused or ended it ({reason})", self.node)),
+                "Change what is named in the pod, or the kubelet's flag that forbids it.",
+            ),
         }
     }
 
@@ -127,10 +140,10 @@ impl<'a> PodObservation<'a> {
             }
             "InvalidImageName" => failing("image-missing", format!("container {name} names no valid image"), message)
                 .fix("Write the image as [REGISTRY/]NAME[:TAG], in lower case."),
-            "CreateContainerConfigError" => {
-                failing("configuration", format!("container {name} cannot be set up"), message)
-                    .fix("Create the ConfigMap, Secret or key that it lacks, or correct its securityContext.")
-            }
+            "CreateContainerConfigError" => self.with_fixes(
+                failing("configuration", format!("container {name} cannot be set up"), message),
+                "Create the ConfigMap, Secret or key that it lacks, or correct its securityContext.",
+            ),
             "CreateContainerError" | "RunContainerError" => {
                 failing("start-error", format!("the runtime cannot start container {name}"), message)
                     .fix("Check its command, mounts and user against the image.")
@@ -225,9 +238,17 @@ impl<'a> PodObservation<'a> {
                     .fix("Create the ConfigMap, Secret or path that the volume names. The pod then starts by itself.")
             }
             (Some(event), _) => {
-                let fix =
-                    format!("Run `mesolet doctor` on {node}, which checks its runtime, cgroups and network plugins.");
-                Diagnosis::new(Failing, "sandbox", with_detail("its sandbox cannot be made", &event.message)).fix(fix)
+                let what = with_detail("its sandbox cannot be made", &event.message);
+                self.with_fixes(Diagnosis::new(Failing, "sandbox", what), self.doctor_fix())
+            }
+            _ if !any_started && self.is_sandbox_overdue() => {
+                let what = format!("{node} has not set up its volumes and sandbox in over a minute");
+                let overdue = Diagnosis::new(Failing, "sandbox", what);
+                let name = self.pod.full_name();
+                overdue.fix(match self.events {
+                    Some(_) => self.doctor_fix(),
+                    None => format!("The pod's events say why: run `mesolet why {name}` with a kubeconfig."),
+                })
             }
             (_, Some(init)) => {
                 Diagnosis::new(Starting, "starting", format!("its init container {} has not finished", init.name))
@@ -244,6 +265,17 @@ impl<'a> PodObservation<'a> {
             }
             _ => Diagnosis::new(Unready, "starting", format!("it runs on {node}, and is not ready")),
         }
+    }
+
+    fn is_sandbox_overdue(&self) -> bool {
+        let conditions = self.pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let mut unmet = conditions.filter(|it| it.type_ == "PodReadyToStartContainers" && it.status == "False");
+        let since = unmet.find_map(|it| it.last_transition_time.as_ref());
+        since.is_some_and(|time| self.now.duration_since(time.0) > SANDBOX_OVERDUE_AFTER)
+    }
+
+    fn doctor_fix(&self) -> String {
+        format!("Run `mesolet doctor` on {}, which checks its runtime, cgroups and network plugins.", self.node)
     }
 
     fn unready_by_probe(&self, container: &ContainerSummary) -> Option<Diagnosis> {

@@ -5,10 +5,14 @@
 //! | `pending` | For a pod with no task. |
 //! | `task` | For a pod whose task cannot start, cannot be reached, or has ended. |
 //! | `containers` | For a pod that the kubelet has reported on. |
+//! | `resize` | For a running pod whose resize is not done. |
+//! | `unsupported` | For a pod that asks for something that its node's runtime lacks. |
 
 pub(crate) mod containers;
 pub(crate) mod pending;
+mod resize;
 pub(crate) mod task;
+mod unsupported;
 
 use crate::report::{Diagnosis, PodHealth};
 

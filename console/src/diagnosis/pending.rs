@@ -4,11 +4,14 @@ use std::cmp::Reverse;
 
 use mesolet_placement::UnschedulableReason as Reason;
 use mesolet_placement::{ATTRIBUTE_PREFIX, Blocker, CPUS, DISK, Explanation, MEM, Outlook, ResourceAmount};
+use mesolet_pod::Bytes;
+use mesolet_pod::admission::is_huge_pages;
 
 use crate::report::{Diagnosis, PodHealth};
 
 /// Fixes are given for at most this many of the reasons why agents reject a pod.
 const MAX_REASONS: usize = 3;
+const WAIT_ON_ITS_NODE: &str = "Wait for tasks on its node to end, or stop some.";
 
 /// The state of Mesos, which distinguishes a full cluster from a role that gets no offers.
 #[derive(Clone, Copy, Debug)]
@@ -21,7 +24,8 @@ pub(crate) struct OfferConditions<'a> {
     pub(crate) offered_to_others: bool,
 }
 
-pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferConditions) -> Diagnosis {
+/// `is_daemon` says that the pod is a DaemonSet's, and so can go to one node only.
+pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferConditions, is_daemon: bool) -> Diagnosis {
     let pending = |cause, message: &str| Diagnosis::new(PodHealth::Pending, cause, message);
     if let Some(refused) = explanation.filter(|it| it.reasons.is_empty() && it.outlook == Outlook::Never) {
         return pending("refused", &refused.message).fix("No agent can ever take it as it is: change what is named.");
@@ -32,9 +36,13 @@ pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferCondi
     let Some(explanation) = explanation else { return pending("waiting", "it waits for its first offers") };
     // The cause comes from the agents that came closest to fitting. Selectors are meant to exclude agents.
     let mut reasons = Vec::from_iter(&explanation.reasons);
+    if is_daemon && reasons.len() > 1 {
+        // The DaemonSet's controller keeps the pod off all other nodes with a node affinity.
+        reasons.retain(|(_, reason)| *reason != Reason::NodeAffinity);
+    }
     reasons.sort_by_key(|(count, reason)| Reverse((closeness_to_fitting(reason), *count)));
-    let mut advised = reasons.iter().take(MAX_REASONS).map(|(_, reason)| cause_and_fixes(reason, conditions));
-    let Some((cause, fixes)) = advised.next() else { return without_reasons(explanation) };
+    let Some((_, closest)) = reasons.first() else { return without_reasons(explanation) };
+    let (cause, mut fixes) = cause_and_fixes(closest, conditions, is_daemon);
     let message = match (cause, &*reasons) {
         ("no-offers", [(_, Reason::NotOffered)]) if conditions.has_room == Some(true) => {
             format!("agents have room, but Mesos offers none of it to the role {}", conditions.role)
@@ -42,8 +50,19 @@ pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferCondi
         ("cluster-full", [(_, Reason::NotOffered)]) => "no agent has enough that is not allocated".to_owned(),
         _ => explanation.message.clone(),
     };
-    let fixes = fixes.into_iter().chain(advised.flat_map(|(_, fixes)| fixes.into_iter().take(1)));
-    fixes.fold(pending(cause, &message), Diagnosis::fix)
+    for (_, reason) in reasons.iter().take(MAX_REASONS).skip(1) {
+        let first = cause_and_fixes(reason, conditions, is_daemon).1.into_iter().next();
+        let Some(fix) = first.filter(|fix| !fixes.contains(fix)) else { continue };
+        let is_remark = matches!(reason, Reason::NoNodeObject | Reason::NotOffered);
+        fixes.push(if is_remark || fixes.is_empty() { fix } else { as_alternative(&fix) });
+    }
+    fixes.into_iter().fold(pending(cause, &message), Diagnosis::fix)
+}
+
+/// Turns "Do this." into "Or do this."
+fn as_alternative(fix: &str) -> String {
+    let (initial, rest) = fix.split_at_checked(1).unwrap_or(("", fix));
+    format!("Or {}{rest}", initial.to_lowercase())
 }
 
 /// For an explanation with no per-agent reasons.
@@ -67,6 +86,7 @@ fn closeness_to_fitting(reason: &Reason) -> u8 {
         Reason::NoTopologyLabel(_) | Reason::VolumeNodeConflict(_) => 0,
         Reason::Cordoned | Reason::Taint(_) | Reason::NoNodeObject | Reason::NodeNotReady(_) => 1,
         Reason::TooSmall { .. } | Reason::PortUndeclared { .. } | Reason::PortReserved { .. } => 2,
+        Reason::NodeTooSmall { .. } => 2,
         _ => 3,
     }
 }
@@ -76,7 +96,8 @@ fn request_field(resource: &str) -> String {
         CPUS => "cpu",
         MEM => "memory",
         DISK => "ephemeral-storage",
-        other => other,
+        // The request for huge pages or an extended resource must equal the limit, and is usually left out.
+        other => return format!("resources.limits.{other}"),
     };
     format!("resources.requests.{name}")
 }
@@ -86,8 +107,27 @@ fn quantity(resource: &str, amount: ResourceAmount) -> String {
     if matches!(resource, MEM | DISK) { format!("{}Mi", amount.whole()) } else { amount.to_string() }
 }
 
+/// For a pod that needs more huge pages, in bytes, or more of an extended resource than any node has.
+fn scalar_too_large_fixes(resource: &str, need: u64, has: u64) -> Vec<String> {
+    let field = request_field(resource);
+    let spell = |amount| if is_huge_pages(resource) { Bytes(amount).to_string() } else { format!("{amount}") };
+    let (need, most) = (spell(need), spell(has));
+    let lower = match has {
+        0 => format!("Correct or remove {field}."),
+        _ => format!("Lower {field} to at most {most}."),
+    };
+    let provide = if is_huge_pages(resource) {
+        format!("Or reserve at least {need} of {resource} on a node, as with `sysctl vm.nr_hugepages=COUNT`.")
+    } else {
+        format!(
+            "Or give a node at least {need} of {resource}, in its Node's status.capacity or its agent's --resources."
+        )
+    };
+    vec![lower, provide]
+}
+
 /// The cause to report for a reason, and its fixes.
-fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static str, Vec<String>) {
+fn cause_and_fixes(reason: &Reason, conditions: OfferConditions, is_daemon: bool) -> (&'static str, Vec<String>) {
     let role = conditions.role;
     let one = |cause, fix: &str| (cause, vec![fix.to_owned()]);
     let reserve = format!(
@@ -114,7 +154,8 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static st
             "An agent has no Node while it is unreachable, outside --agent-selector, or its name is taken.",
         ),
         Reason::TooManyPods(most) => {
-            one("cluster-full", &format!("Raise the scheduler's --max-pods above {most}, or add agents."))
+            let add_agents = if is_daemon { "" } else { ", or add agents" };
+            one("cluster-full", &format!("Raise the scheduler's --max-pods above {most}{add_agents}."))
         }
         Reason::MaxSkew(key) => one(
             "spread",
@@ -142,6 +183,12 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static st
             &format!("Bring back the agent that has the volume of the claim {claim}, or use another claim."),
         ),
         Reason::TooSmall { has: ResourceAmount::ZERO, limited_by_role: true, .. } => one("no-offers", &reserve),
+        Reason::NodeTooSmall { resource, need, has } => ("too-large", scalar_too_large_fixes(resource, *need, *has)),
+        Reason::TooSmall { resource, need, has, limited_by_role, .. } if resource.contains('/') => {
+            let mut fixes = scalar_too_large_fixes(resource, need.whole(), has.whole());
+            fixes.extend(limited_by_role.then(|| as_alternative(&reserve)));
+            ("too-large", fixes)
+        }
         Reason::TooSmall { resource, need, executor, has, limited_by_role } => {
             let share = executor.unwrap_or_default();
             let most = ResourceAmount::from_milli(has.milli().saturating_sub(share.milli()));
@@ -151,8 +198,10 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static st
                 ResourceAmount::ZERO => format!("Remove {}.", request_field(resource)),
                 _ => format!("Lower {} {bound} {}{rest}.", request_field(resource), quantity(resource, most)),
             };
-            let larger = format!("Or add an agent with more than {} {resource}.", quantity(resource, *need + share));
-            ("too-large", [lower, larger].into_iter().chain(limited_by_role.then_some(reserve)).collect())
+            let (bound, need) = (if exact { "at least" } else { "more than" }, quantity(resource, *need + share));
+            let larger = (!is_daemon).then(|| format!("Or add an agent with {bound} {need} {resource}."));
+            let reserve = limited_by_role.then(|| as_alternative(&reserve));
+            ("too-large", [Some(lower), larger, reserve].into_iter().flatten().collect())
         }
         Reason::PortUndeclared { port, declared } => {
             let within =
@@ -173,14 +222,29 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static st
                 format!("Or lower {}, or give the pod a higher priority.", request_field(resource)),
             ],
         ),
+        Reason::PortTaken(port) if is_daemon => one(
+            "port-taken",
+            &format!("Stop what holds port {port} on its node, or give the DaemonSet another hostPort."),
+        ),
         Reason::PortTaken(port) => {
             one("port-taken", &format!("Choose another hostPort than {port}, stop what holds it, or add agents."))
         }
+        Reason::PortUsedByHost(port) => (
+            "port-taken",
+            vec![
+                format!(
+                    "Stop the program on the host that listens on port {port}. The agent is tried again within 5 minutes."
+                ),
+                format!("Or choose another hostPort than {port}."),
+            ],
+        ),
         Reason::Insufficient { resource, offered, .. } => {
             let (field, offered) = (request_field(resource), quantity(resource, *offered));
             let lower = format!("Or lower {field} to {offered}, or give the pod a higher priority.");
-            ("cluster-full", vec!["Wait for tasks to end, stop some, or add agents.".to_owned(), lower])
+            let wait = if is_daemon { WAIT_ON_ITS_NODE } else { "Wait for tasks to end, stop some, or add agents." };
+            ("cluster-full", vec![wait.to_owned(), lower])
         }
+        Reason::NotOffered if conditions.has_room == Some(false) && is_daemon => one("cluster-full", WAIT_ON_ITS_NODE),
         Reason::NotOffered if conditions.has_room == Some(false) => {
             one("cluster-full", "Wait for tasks to end, stop some, add agents, or lower the pod's requests.")
         }
@@ -219,7 +283,7 @@ mod tests {
 
     fn pending(reasons: &[Reason], has_room: Option<bool>) -> Diagnosis {
         let conditions = OfferConditions { role: "web", subscribed: true, has_room, offered_to_others: false };
-        diagnose(Some(&explain(reasons.iter().cloned(), true)), conditions)
+        diagnose(Some(&explain(reasons.iter().cloned(), true)), conditions, false)
     }
 
     fn too_small(has: u64, limited_by_role: bool) -> Reason {
@@ -249,6 +313,37 @@ mod tests {
             (&*diagnosis.cause, &*diagnosis.fixes[0]),
             ("too-large", "Lower resources.requests.memory to at most 3972Mi.")
         );
+    }
+
+    #[test]
+    fn a_resource_that_no_node_has_is_too_large_and_the_fix_says_where_it_comes_from() {
+        let pages = pending(&[Reason::NodeTooSmall { resource: "hugepages-2Mi".into(), need: 4 << 20, has: 0 }], None);
+        assert_eq!(
+            (&*pages.cause, &*pages.fixes[0]),
+            ("too-large", "Correct or remove resources.limits.hugepages-2Mi.")
+        );
+        assert!(pages.fixes[1].contains("at least 4Mi") && pages.fixes[1].contains("vm.nr_hugepages"), "{pages:?}");
+
+        let (resource, need, has) = (|| "a.b/c".to_owned(), ResourceAmount::from_whole(1), ResourceAmount::ZERO);
+        let unlisted = Reason::TooSmall { resource: resource(), need, executor: None, has, limited_by_role: false };
+        for reason in [unlisted.clone(), Reason::NodeTooSmall { resource: resource(), need: 1, has: 0 }] {
+            let Diagnosis { cause, fixes, .. } = pending(&[reason], None);
+            assert_eq!(cause, "too-large");
+            assert!(fixes[1].contains("at least 1 of a.b/c, in its Node's status.capacity"), "{fixes:?}");
+        }
+        let mixed = pending(&[unlisted, Reason::NotAllocatable { resource: resource(), need: 1, free: 0 }], None);
+        assert_eq!((&*mixed.cause, &*mixed.fixes[2]), ("cluster-full", "Or correct or remove resources.limits.a.b/c."));
+    }
+
+    #[test]
+    fn the_pod_of_a_daemon_set_gets_fixes_only_for_its_own_node() {
+        let conditions = OfferConditions { role: "*", subscribed: true, has_room: None, offered_to_others: false };
+        for reason in [Reason::PortTaken(9100), Reason::PortUsedByHost(9100), too_small(64, false)] {
+            let explanation = explain([Reason::NodeAffinity, reason].into_iter(), true);
+            let fixes = diagnose(Some(&explanation), conditions, true).fixes.join(" ");
+            assert!(!fixes.is_empty() && !fixes.contains("affinity") && !fixes.contains("add a"), "{fixes}");
+            assert!(diagnose(Some(&explanation), conditions, false).fixes.last().unwrap().starts_with("Or loosen"));
+        }
     }
 
     #[test]

@@ -138,8 +138,10 @@ fn all_agents(known: Vec<AgentSnapshot>, pods: &[(Amount, PodSnapshot)], master:
         (agent.id, (report, usage))
     }));
     for (demand, pod) in pods {
-        if let Some((agent, usage)) = pod.live_task().and_then(|task| agents.get_mut(&task.agent)) {
-            (agent.pods, usage.ours) = (agent.pods + 1, usage.ours + *demand);
+        if let Some(task) = pod.live_task()
+            && let Some((agent, usage)) = agents.get_mut(&task.agent)
+        {
+            (agent.pods, usage.ours) = (agent.pods + 1, usage.ours + pod::held(task, *demand));
         }
     }
     for (id, listed) in master.into_iter().flat_map(|master| &mut master.agents) {
@@ -149,4 +151,44 @@ fn all_agents(known: Vec<AgentSnapshot>, pods: &[(Amount, PodSnapshot)], master:
     }
     agents.values_mut().for_each(|(agent, usage)| agent.resources = usage.report());
     agents
+}
+
+#[cfg(test)]
+mod tests {
+    use mesolet_contract::TaskId;
+    use mesolet_proto::resources::Scalar;
+    use mesolet_proto::v1::TaskState;
+    use mesolet_scheduler::inspect::{PodStage, TaskSize, TaskSnapshot};
+
+    use super::*;
+
+    #[test]
+    fn a_resized_pod_counts_with_the_larger_of_its_task_and_its_requests() {
+        let id: TaskId = "default.db-0.5d1040cd-ad59-4404-906b-f64535aac6c4.a483276d.v1".parse().unwrap();
+        let (name, state, node) = (id.name().clone(), TaskState::TaskRunning, String::new);
+        let size = Some(TaskSize { cpus: Scalar::from_milli(1500), mem: Scalar::from_whole(64) });
+        let task = TaskSnapshot {
+            id,
+            state,
+            unreachable: false,
+            killing: false,
+            agent: "a".into(),
+            node: node(),
+            executor: String::new(),
+            size,
+        };
+        let pod = PodSnapshot { name, uid: None, pod: None, history: None, stage: PodStage::Launched(task.into()) };
+        let agent = AgentSnapshot {
+            id: "a".into(),
+            node: node(),
+            listed: true,
+            total: <_>::default(),
+            executor: None,
+            executor_version: None,
+            not_ready: None,
+        };
+        let requests = Amount { cpus: Scalar::from_milli(100), mem: Scalar::from_whole(128) };
+        let (_, usage) = &all_agents(vec![agent], &[(requests, pod)], None)["a"];
+        assert_eq!(usage.ours, Amount { cpus: Scalar::from_milli(1500), mem: Scalar::from_whole(128) });
+    }
 }

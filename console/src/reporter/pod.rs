@@ -6,13 +6,13 @@ use mesolet_placement::UnschedulableReason::NodeNotReady;
 use mesolet_pod::PodExt;
 use mesolet_proto::resources::Scalar;
 use mesolet_proto::v1::TaskState;
-use mesolet_scheduler::inspect::{LeaderInfo, PodSnapshot, PodStage};
+use mesolet_scheduler::inspect::{LeaderInfo, PodSnapshot, PodStage, TaskSnapshot};
 
 use super::allocation::Amount;
 use crate::diagnosis::containers::{PodObservation, stored_status, total_restarts};
 use crate::diagnosis::pending::{self, OfferConditions};
 use crate::diagnosis::task;
-use crate::report::{AgentState, Diagnosis, PodHealth, PodReport, TaskReport};
+use crate::report::{AgentState, Diagnosis, HeldResources, PodHealth, PodReport, TaskReport};
 
 /// What a report needs besides the pod's snapshot.
 #[derive(Clone, Copy)]
@@ -37,6 +37,11 @@ pub(super) fn demand(snapshot: &PodSnapshot, defaults: DefaultRequests) -> Amoun
     Amount { cpus: Scalar::from_milli(requests.cpus.0), mem: Scalar::from_whole(requests.mem.0) }
 }
 
+/// What a pod's tasks hold. Its own task keeps the size that it was launched with, and extra tasks hold any more.
+pub(super) fn held(task: &TaskSnapshot, demand: Amount) -> Amount {
+    task.size.map_or(demand, |size| Amount { cpus: size.cpus.max(demand.cpus), mem: size.mem.max(demand.mem) })
+}
+
 pub(super) fn report(snapshot: PodSnapshot, demand: Amount, context: &ReportContext) -> PodReport {
     let (status, history, node) = (latest_status(&snapshot), snapshot.history.as_deref(), node_name(&snapshot));
     let created = snapshot.pod.as_ref().and_then(|pod| pod.metadata.creation_timestamp.as_ref());
@@ -44,11 +49,14 @@ pub(super) fn report(snapshot: PodSnapshot, demand: Amount, context: &ReportCont
     let task = match snapshot.stage {
         PodStage::Launched(task) => {
             let (id, state) = (task.id.to_string(), Some(task.state.as_str_name().to_owned()));
+            let holds = Some(held(&task, demand)).filter(|held| *held != demand);
+            let holds = holds.map(|held| HeldResources { cpus: held.cpus.to_f64(), mem: held.mem.to_f64() });
+            let ip = status.as_ref().and_then(|it| it.ip);
             let executor = Some(task.executor).filter(|id| !id.is_empty());
-            Some(TaskReport { id, state, node, agent: task.agent, executor, ip: status.as_ref().and_then(|it| it.ip) })
+            Some(TaskReport { id, state, node, agent: task.agent, executor, ip, holds })
         }
         PodStage::TaskEnded { task, agent, .. } => {
-            Some(TaskReport { id: task.to_string(), state: None, node, agent, executor: None, ip: None })
+            Some(TaskReport { id: task.to_string(), state: None, node, agent, executor: None, ip: None, holds: None })
         }
         _ => None,
     };
@@ -62,6 +70,11 @@ fn node_name(snapshot: &PodSnapshot) -> String {
     let in_spec = snapshot.pod.as_ref().and_then(|pod| pod.pod_spec().node_name.as_ref());
     let known = [snapshot.live_task().map(|task| &task.node), in_spec, snapshot.history.as_ref().map(|it| &it.node)];
     known.into_iter().flatten().find(|name| !name.is_empty()).map_or("its node", String::as_str).to_owned()
+}
+
+fn is_of_daemon_set(snapshot: &PodSnapshot) -> bool {
+    let mut owners = snapshot.pod.iter().flat_map(|pod| pod.metadata.owner_references.iter().flatten());
+    owners.any(|owner| owner.kind == "DaemonSet" && owner.controller == Some(true))
 }
 
 /// The kubelet's latest status. After a restart of the scheduler only the API server has the containers' states, and
@@ -101,7 +114,7 @@ fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&StatusUpdate>, c
         // ready since, the failure says more.
         PodStage::Pending(explanation) => failed_launches
             .filter(|_| explanation.iter().flat_map(|it| &it.reasons).all(|(_, it)| matches!(it, NodeNotReady(_))))
-            .unwrap_or_else(|| pending::diagnose(explanation.as_ref(), context.offers)),
+            .unwrap_or_else(|| pending::diagnose(explanation.as_ref(), context.offers, is_of_daemon_set(snapshot))),
         PodStage::Launched(it) if it.unreachable || context.agent_state == Some(AgentState::Disconnected) => {
             task::unreachable(node, &it.agent, it.unreachable)
         }

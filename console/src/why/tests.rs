@@ -118,14 +118,74 @@ fn a_failed_pod_points_to_its_logs_only_while_its_node_has_them() {
     }
 }
 
-#[test]
-fn a_running_pod_says_what_holds_its_resize_up() {
-    let deferred = json!({"type": "PodResizePending", "status": "True", "reason": "Deferred", "message": "no offer"});
-    let container = json!({"name": "c", "ready": true, "state": {"running": {}}});
-    let conditions = json!([{"type": "Ready", "status": "True"}, deferred]);
-    let status = json!({"phase": "Running", "conditions": conditions, "containerStatuses": [container]});
-    let pod = pod(json!({"nodeName": "a", "containers": [{"name": "c"}]}), status);
+/// Diagnoses a pod on the node `a`, of the RuntimeClass `gvisor`.
+fn diagnose_status(status: Value, events: Events) -> Diagnosis {
+    let pod = pod(json!({"nodeName": "a", "runtimeClassName": "gvisor", "containers": [{"name": "c"}]}), status);
     let mut why = blank(&pod);
-    add_api_server_data(&mut why, Some(&pod), None, true, NOW.parse().unwrap());
-    assert!(json!(why.pod.diagnosis).to_string().contains("is ready; its resize is held up (Deferred): no offer"));
+    add_api_server_data(&mut why, Some(&pod), events, true, NOW.parse().unwrap());
+    why.pod.diagnosis
+}
+
+fn without_sandbox(since: &str) -> Value {
+    let condition = json!({"type": "PodReadyToStartContainers", "status": "False", "lastTransitionTime": since});
+    let container = json!({"name": "c", "state": {"waiting": {"reason": "ContainerCreating"}}});
+    json!({"phase": "Pending", "conditions": [condition], "containerStatuses": [container]})
+}
+
+#[test]
+fn an_unfinished_resize_is_explained_and_has_a_fix() {
+    let below_usage = "attempting to set container \"c\" memory limit (1) below current usage (2)";
+    for (kind, reason, message, verb, fix) in [
+        ("PodResizePending", "Deferred", "no offer", "is waiting for room", "Wait for tasks on a"),
+        ("PodResizePending", "Infeasible", "too much", "cannot be done on this node", "Resize it back"),
+        ("PodResizeInProgress", "Error", below_usage, "has failed so far", "Make it use less memory"),
+        ("PodResizeInProgress", "Error", "no runtime", "has failed so far", "Correct what is named"),
+    ] {
+        let resize = json!({"type": kind, "status": "True", "reason": reason, "message": message});
+        let container = json!({"name": "c", "ready": true, "state": {"running": {}}});
+        let conditions = json!([{"type": "Ready", "status": "True"}, resize]);
+        let status = json!({"phase": "Running", "conditions": conditions, "containerStatuses": [container]});
+        let diagnosis = diagnose_status(status, None);
+        assert_eq!(diagnosis.message, format!("it runs on a, and is ready; its resize {verb} ({reason}): {message}"));
+        assert!(diagnosis.fixes[0].starts_with(fix), "{diagnosis:?}");
+    }
+}
+
+#[test]
+fn a_pod_with_no_sandbox_for_over_a_minute_is_failing_even_without_its_events() {
+    assert_eq!(diagnose_status(without_sandbox("2026-01-01T00:29:30Z"), None).state, PodHealth::Starting);
+    let overdue = diagnose_status(without_sandbox("2026-01-01T00:28:00Z"), None);
+    assert_eq!((overdue.state, &*overdue.cause), (PodHealth::Failing, "sandbox"));
+    assert!(overdue.fixes[0].contains("mesolet why n/p"), "{overdue:?}");
+}
+
+#[test]
+fn the_fix_for_what_the_runtime_lacks_names_the_field_or_the_class() {
+    for (message, fix) in [
+        ("Unknown runtime specified runsc", "handler of the RuntimeClass gvisor"),
+        ("failed to get sandbox runtime: no runtime for \"runsc\" is configured", "handler of the RuntimeClass gvisor"),
+        ("runtimeclass.node.k8s.io \"gvisor\" not found", "Create the RuntimeClass gvisor"),
+        ("can't set `spec.hostUsers: false`, runtime does not support user namespaces", "Remove hostUsers: false"),
+        ("no network plugin", "mesolet doctor"),
+    ] {
+        let failure = TimelineEntry { container: None, ..event("FailedCreatePodSandBox", message, NOW) };
+        let diagnosis = diagnose_status(without_sandbox(NOW), Some(vec![failure]));
+        assert!(diagnosis.fixes[0].contains(fix), "{diagnosis:?}");
+    }
+    let message = "volume \"v\" requested recursive read-only mode, but it is not supported by the runtime";
+    let waiting = json!({"state": {"waiting": {"reason": "CreateContainerConfigError", "message": message}}});
+    assert!(diagnose(waiting, None).fixes[0].contains("IfPossible"));
+}
+
+#[test]
+fn a_rejected_pod_gets_the_fix_for_its_reason() {
+    for (reason, message, fix) in [
+        ("SupplementalGroupsPolicyNotSupported", "SupplementalGroupsPolicy=Strict is not supported", "containerd 2"),
+        ("NodePorts", "host port 81/tcp is taken by another program", "Stop what holds the port on a"),
+        ("NodePorts", "it needs host port 5050, which is reserved for the Mesos master", "through a Service"),
+    ] {
+        let status = json!({"phase": "Failed", "reason": reason, "message": message});
+        let fixes = diagnose_status(status, None).fixes.join(" ");
+        assert!(fixes.contains(fix) && !fixes.contains("nodeName"), "{fixes}");
+    }
 }

@@ -23,23 +23,34 @@ const MAX_PER_AGENT: usize = 16;
 pub(super) struct PortConflicts(BTreeMap<AgentId, AgentConflicts>);
 
 struct AgentConflicts {
-    /// The host ports of each rejected pod. The node does not say which one of them is taken.
-    rejected: Vec<Vec<HostPort>>,
+    /// The host ports of each rejected pod, and the reason to give to a pod that wants them.
+    rejected: Vec<(Vec<HostPort>, UnschedulableReason)>,
     backoff: Backoff,
 }
 
 impl PortConflicts {
-    pub(super) fn handle_rejected(&mut self, now: Instant, agent: &AgentId, ports: &[HostPort], out: &mut Outbox) {
-        if ports.is_empty() {
-            return;
-        }
+    /// Only the node's `message` says which port is taken, and whether by a program or by a pod.
+    pub(super) fn handle_rejected(
+        &mut self,
+        now: Instant,
+        agent: &AgentId,
+        ports: &[HostPort],
+        message: &str,
+        out: &mut Outbox,
+    ) {
+        let Some(first) = ports.first() else { return };
+        let named = ports.iter().find(|it| message.contains(&format!("host port {}/", it.port)));
+        let reason = match named {
+            Some(named) if message.contains("another program") => UnschedulableReason::PortUsedByHost(named.port),
+            _ => UnschedulableReason::PortTaken(named.unwrap_or(first).port),
+        };
         let new = || AgentConflicts { rejected: Vec::new(), backoff: RETRY_BACKOFF };
         let conflicts = self.0.entry(agent.clone()).or_insert_with(new);
         if conflicts.rejected.is_empty() {
             out.timers.set(Timer::PortConflicts(agent.clone()), now + conflicts.backoff.next_delay());
         }
         conflicts.rejected.truncate(MAX_PER_AGENT - 1);
-        conflicts.rejected.insert(0, ports.to_vec());
+        conflicts.rejected.insert(0, (ports.to_vec(), reason));
     }
 
     /// Lets pods try the agent's ports again.
@@ -59,7 +70,7 @@ impl PortConflicts {
             wanted.iter().any(|own| own.conflicts_with(port) && (own.host_ip.is_none() || own.host_ip == port.host_ip))
         };
         let mut rejected = self.0.get(agent).into_iter().flat_map(|conflicts| &conflicts.rejected);
-        let found = rejected.find(|ports| ports.iter().all(is_wanted));
-        found.map_or(Ok(()), |ports| Err(UnschedulableReason::PortTaken(ports[0].port)))
+        let found = rejected.find(|(ports, _)| ports.iter().all(is_wanted));
+        found.map_or(Ok(()), |(_, reason)| Err(reason.clone()))
     }
 }

@@ -41,9 +41,9 @@ pub(super) struct ResourceRequest {
 
 /// The resources of a task that a resize can make its pod differ from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct TaskSize {
-    pub(super) cpus: Scalar,
-    mem: Scalar,
+pub struct TaskSize {
+    pub cpus: Scalar,
+    pub mem: Scalar,
 }
 
 impl TaskSize {

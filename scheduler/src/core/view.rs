@@ -13,7 +13,7 @@ use mesolet_proto::resources::{CPUS, DISK, MEM, Resources};
 use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId, TaskState};
 use serde::{Serialize, Serializer};
 
-use super::{Core, NotReady, RolloutState, fixed_settings};
+use super::{Core, NotReady, RolloutState, TaskSize, fixed_settings};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct View {
@@ -56,6 +56,8 @@ pub(crate) struct TaskView {
     pub(crate) node: String,
     pub(crate) executor: String,
     pub(crate) killing: bool,
+    #[serde(skip)]
+    pub(crate) size: Option<TaskSize>,
     /// A change to its pod has yet to be acknowledged.
     updating: bool,
     healthy: Option<bool>,
@@ -324,6 +326,7 @@ impl Core {
                 node: self.agents.node_name(&task.launch.agent).to_owned(),
                 executor: task.launch.executor.to_string(),
                 killing: task.kill.is_some(),
+                size: task.size,
                 updating: task.update.is_some(),
                 healthy: status.and_then(|it| it.healthy),
                 ip: status.and_then(|it| it.ip),

@@ -17,3 +17,4 @@ pub use self::activity::ActivitySeries;
 pub use self::history::{EntrySource, FailedLaunches, PodHistory, StartTimes, TimelineEntry};
 pub use self::inspector::{Inspector, InspectorBackend, LeaderInfo, Unavailable};
 pub use self::snapshot::{AgentSnapshot, ClusterSnapshot, PodSnapshot, PodStage, TaskSnapshot};
+pub use crate::core::TaskSize;

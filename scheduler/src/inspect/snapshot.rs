@@ -14,7 +14,7 @@ use mesolet_proto::v1::TaskState;
 use super::activity::{Activity, ActivitySeries};
 use super::history::{History, PodHistory};
 use crate::cluster::{NodeController, PodController};
-use crate::core::{AgentOverview, PodState, TaskView, is_out_of_contact};
+use crate::core::{AgentOverview, PodState, TaskSize, TaskView, is_out_of_contact};
 use crate::manifests::ManifestController;
 
 /// What a query may read.
@@ -85,6 +85,8 @@ pub struct TaskSnapshot {
     pub node: String,
     /// Empty for a task that an earlier scheduler launched.
     pub executor: String,
+    /// What the task was launched with, if that is known. A resize does not change it.
+    pub size: Option<TaskSize>,
 }
 
 impl ClusterSnapshot {
@@ -149,9 +151,9 @@ impl LoopState<'_> {
 
 impl PodStage {
     fn launched(task: TaskView) -> Self {
-        let TaskView { id, state, killing, agent, node, executor, .. } = task;
+        let TaskView { id, state, killing, agent, node, executor, size, .. } = task;
         let unreachable = is_out_of_contact(state);
-        Self::Launched(Box::new(TaskSnapshot { id, state, unreachable, killing, agent, node, executor }))
+        Self::Launched(Box::new(TaskSnapshot { id, state, unreachable, killing, agent, node, executor, size }))
     }
 }
 

@@ -18,6 +18,7 @@ export function detail({ pod, timeline }, { framework, time }) {
       h("ul", pod.fixes.map((fix) => h("li", withCode(fix))))),
     h("dl.facts",
       field("Asks", requests(pod)),
+      field("Holds", task?.holds && requests(task.holds)),
       field("Age", pod.since && age(pod.since, time)),
       field("Restarts", pod.restarts > 0 && String(pod.restarts)),
       field("Node", task && nodeLink(task.node)),

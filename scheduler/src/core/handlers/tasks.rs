@@ -173,7 +173,7 @@ impl Core {
                 if let Some(task) = self.tasks.get(id)
                     && reason.is_some_and(|reason| *reason == RejectionReason::NodePorts.to_string())
                 {
-                    self.port_conflicts.handle_rejected(now, &agent, &task.launch.ports, &mut self.out);
+                    self.port_conflicts.handle_rejected(now, &agent, &task.launch.ports, &last.message, &mut self.out);
                 }
                 if refused {
                     self.agents.handle_failed_launch(&agent);

@@ -164,15 +164,18 @@ fn a_pod_preempts_for_an_extended_resource_of_the_node() {
 fn a_port_that_a_node_has_found_taken_is_tried_there_again_only_after_a_while() {
     let mut fixture = Fixture::with_nodes();
     fixture.run_on_a("first", on_port(80));
+    let message = "host port 80/tcp is taken by another program on this machine";
     let summary = Some(StatusSummary { reason: Some("NodePorts".to_owned()), ..StatusSummary::default() });
-    let failed = StatusUpdate { summary, ..StatusUpdate::new(TaskState::TaskFailed, "") };
+    let failed = StatusUpdate { summary, ..StatusUpdate::new(TaskState::TaskFailed, message) };
     fixture.handle_event(events::update(failed.to_status(fixture.launched.last().unwrap().task_id.clone())));
     for (name, port) in [("same", 80), ("other", 81)] {
         fixture.core.upsert_from_api(fixture.now, bundle(name, name, json!({}), on_port(port)), None);
     }
     fixture.offer(&[("a", 2.0)]);
     assert_eq!(["same", "other"].map(|name| fixture.has_launched(name)), [false, true]);
-    fixture.wait(11);
+    fixture.wait(3);
+    assert!(fixture.reason("same").contains("a program on the host was listening"), "{}", fixture.reason("same"));
+    fixture.wait(8);
     fixture.offer(&[("a", 1.0)]);
     assert!(fixture.has_launched("same"));
 }
