@@ -45,6 +45,7 @@ pub(crate) async fn run(Command::Restart(options): Command) -> anyhow::Result<Ex
     let cluster = cluster.context("there is no kubeconfig; set KUBECONFIG, or give --kubeconfig")?;
     let options = RestartOptions { timeout: Some(timeout).filter(|it| !it.is_zero()), force, delete_emptydir_data };
     let (stop, progress) = (crate::shutdown::on_signals()?, |progress| print_progress(&node, progress));
+    crate::shutdown::cancel_on_hangup(stop.clone())?;
     match Restart::new(cluster.api, &node, options, &progress).run(&stop).await {
         Ok(Outcome::Restarted) => println!("{node} has been restarted, and is ready."),
         Ok(Outcome::NoExecutor) => {
@@ -65,6 +66,9 @@ fn print_progress(node: &str, progress: Progress) {
         Progress::Evicted(pod) => (LineKind::Step, "evict", pod),
         Progress::Replacing(executor) => (LineKind::Step, "replace", format!("the executor {executor}")),
         Progress::Waiting(what) => (LineKind::Note, "wait", format!("for {what}")),
+        Progress::ReplacementMayContinue => {
+            (LineKind::Note, "note", "if the scheduler has begun to stop the executor, it is still replaced".to_owned())
+        }
         Progress::Uncordoned => (LineKind::Step, "uncordon", node.to_owned()),
         Progress::LeftCordoned => (LineKind::Note, "note", format!("{node} stays cordoned, as it was before")),
     };

@@ -12,3 +12,5 @@ pub const EXECUTOR_ID: &str = "k8s.mesosphere.io/executor-id";
 pub const RESTART_EXECUTOR: &str = "k8s.mesosphere.io/restart-executor";
 /// On a Node that `mesolet node restart` has cordoned, so that another run removes a cordon that a killed one has left.
 pub const RESTART_CORDON: &str = "k8s.mesosphere.io/restart-cordon";
+/// On a Node, from `mesolet node restart`. The scheduler removes it, which shows that one is running.
+pub const RESTART_PING: &str = "k8s.mesosphere.io/restart-ping";

@@ -9,7 +9,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
-use mesolet_contract::annotations::{EXECUTOR_ID, RESTART_CORDON, RESTART_EXECUTOR};
+use mesolet_contract::annotations::{EXECUTOR_ID, RESTART_CORDON, RESTART_EXECUTOR, RESTART_PING};
 use mesolet_kubeapi::{explain, is_conflict_or_not_found, status_code};
 use mesolet_pod::PodExt;
 use serde_json::{Value, json};
@@ -24,6 +24,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// As often as `kubectl drain` retries.
 const EVICTION_RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Long enough for a standby to take over from a dead leader.
+const PING_TIMEOUT: Duration = Duration::from_secs(30);
 const NAMES_SHOWN: usize = 5;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,6 +44,8 @@ pub enum Progress {
     Replacing(String),
     /// What the restart now waits for.
     Waiting(String),
+    /// The command gives up after its request, which the scheduler may have acted on.
+    ReplacementMayContinue,
     Uncordoned,
     /// It was cordoned before.
     LeftCordoned,
@@ -68,6 +72,13 @@ pub enum RestartError {
     UnmanagedPods(String),
     #[error("the emptyDir volumes of {0} would be lost; give --delete-emptydir-data to allow that")]
     EmptyDirData(String),
+    #[error(
+        "no controller would replace {unmanaged}, and the emptyDir volumes of {with_data} would be lost; give --force \
+         and --delete-emptydir-data to evict all the same"
+    )]
+    UnmanagedPodsAndEmptyDirData { unmanaged: String, with_data: String },
+    #[error("no scheduler has answered in {} s, so nothing was evicted; see `mesolet status`", PING_TIMEOUT.as_secs())]
+    NoScheduler,
     #[error("someone has uncordoned it, which cancels the restart")]
     Uncordoned,
     #[error("--timeout has passed, while waiting for {0}")]
@@ -86,11 +97,19 @@ pub struct Restart<'a> {
     options: RestartOptions,
     progress: &'a dyn Fn(Progress),
     waiting_for: String,
+    has_requested_replacement: bool,
 }
 
 impl<'a> Restart<'a> {
     pub fn new(client: Client, node: &'a str, options: RestartOptions, progress: &'a dyn Fn(Progress)) -> Self {
-        Self { client, name: node, options, progress, waiting_for: "the API server".to_owned() }
+        Self {
+            client,
+            name: node,
+            options,
+            progress,
+            waiting_for: "the API server".to_owned(),
+            has_requested_replacement: false,
+        }
     }
 
     /// However it ends, it withdraws its request and removes its own cordon. A refusal at the start changes nothing.
@@ -102,6 +121,9 @@ impl<'a> Restart<'a> {
             Some(Err(_)) => Err(RestartError::TimedOut(self.waiting_for.clone())),
             None => Err(RestartError::Interrupted(self.waiting_for.clone())),
         };
+        if self.has_requested_replacement && result.is_err() {
+            (self.progress)(Progress::ReplacementMayContinue);
+        }
         if !needs_release {
             return result;
         }
@@ -120,12 +142,28 @@ impl<'a> Restart<'a> {
         let Some(executor) = executor_to_replace(&node)? else { return Ok(Outcome::NoExecutor) };
         check_evictable(&self.pods_to_evict().await?, self.options)?;
         *needs_release = true;
+        self.ping_scheduler().await?;
         let cordon = |node: &Node| (!is_cordoned(node)).then(|| patch(json!({RESTART_CORDON: "true"}), Some(true)));
         if self.update_node(cordon).await? {
             (self.progress)(Progress::Cordoned);
         }
         self.drain().await?;
         self.replace(executor, ready_condition(&node).cloned()).await.map(|()| Outcome::Restarted)
+    }
+
+    /// With no scheduler, evicted pods would stay pending. Its Lease cannot tell, since leader election is optional.
+    async fn ping_scheduler(&mut self) -> Result<(), RestartError> {
+        self.update_node(|_| Some(patch(json!({RESTART_PING: "true"}), None))).await?;
+        let deadline = Instant::now() + PING_TIMEOUT;
+        loop {
+            sleep(POLL_INTERVAL).await;
+            if !self.node().await?.annotations().contains_key(RESTART_PING) {
+                return Ok(());
+            } else if Instant::now() >= deadline {
+                return Err(RestartError::NoScheduler);
+            }
+            self.wait_for("a scheduler to answer".to_owned());
+        }
     }
 
     /// The pods are those of the first two lists. The second has any that was on its way at the cordon. Later ones
@@ -170,6 +208,7 @@ impl<'a> Restart<'a> {
     /// come, since a DaemonSet's pod can bring the next executor before the Node is marked not ready.
     async fn replace(&mut self, executor: String, mut before: Option<NodeCondition>) -> Result<(), RestartError> {
         self.update_node(|_| Some(patch(json!({RESTART_EXECUTOR: executor}), None))).await?;
+        self.has_requested_replacement = true;
         (self.progress)(Progress::Replacing(executor.clone()));
         loop {
             let node = self.node().await?;
@@ -198,7 +237,10 @@ impl<'a> Restart<'a> {
             let is_own_cordon = node.annotations().contains_key(RESTART_CORDON);
             outcome =
                 is_cordoned(node).then_some(if is_own_cordon { Progress::Uncordoned } else { Progress::LeftCordoned });
-            Some(patch(json!({RESTART_CORDON: null, RESTART_EXECUTOR: null}), is_own_cordon.then_some(false)))
+            Some(patch(
+                json!({RESTART_CORDON: null, RESTART_EXECUTOR: null, RESTART_PING: null}),
+                is_own_cordon.then_some(false),
+            ))
         };
         self.update_node(release).await?;
         outcome.into_iter().for_each(self.progress);
@@ -299,12 +341,11 @@ fn check_evictable(pods: &[Pod], options: RestartOptions) -> Result<(), RestartE
     let those = |matches: fn(&Pod) -> bool| names(pods.iter().filter(|pod| !is_deleting(pod) && matches(pod)));
     let unmanaged = those(|pod| pod.owner_references().iter().all(|owner| owner.controller != Some(true)));
     let with_data = those(|pod| pod.pod_spec().volumes.iter().flatten().any(|volume| volume.empty_dir.is_some()));
-    if !options.force && !unmanaged.is_empty() {
-        Err(RestartError::UnmanagedPods(unmanaged))
-    } else if !options.delete_emptydir_data && !with_data.is_empty() {
-        Err(RestartError::EmptyDirData(with_data))
-    } else {
-        Ok(())
+    match (options.force || unmanaged.is_empty(), options.delete_emptydir_data || with_data.is_empty()) {
+        (true, true) => Ok(()),
+        (false, true) => Err(RestartError::UnmanagedPods(unmanaged)),
+        (true, false) => Err(RestartError::EmptyDirData(with_data)),
+        (false, false) => Err(RestartError::UnmanagedPodsAndEmptyDirData { unmanaged, with_data }),
     }
 }
 
@@ -318,7 +359,44 @@ fn names<'a>(mut pods: impl Iterator<Item = &'a Pod>) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+
+    use axum::routing::get;
+    use axum::{Json, Router};
+
     use super::*;
+
+    /// Restarts a Node that never changes and has no pods, and interrupts that at its first wait.
+    async fn progress_until_interrupted(annotations: Value, is_cordoned: bool) -> Vec<Progress> {
+        let node = Json(json!({"metadata": {"annotations": annotations}, "spec": {"unschedulable": is_cordoned}}));
+        let pods = Json(json!({"metadata": {}, "items": []}));
+        let api =
+            Router::new().route("/api/v1/pods", get(pods)).route("/api/v1/nodes/n", get(node.clone()).patch(node));
+        let (stop, seen) = (CancellationToken::new(), RefCell::new(Vec::new()));
+        let record = |progress| {
+            if matches!(progress, Progress::Waiting(_)) {
+                stop.cancel();
+            }
+            seen.borrow_mut().push(progress);
+        };
+        let result =
+            Restart::new(Client::new(api, "default"), "n", RestartOptions::default(), &record).run(&stop).await;
+        assert!(matches!(result, Err(RestartError::Interrupted(_))), "{result:?}");
+        seen.into_inner()
+    }
+
+    #[tokio::test]
+    async fn the_node_is_not_cordoned_until_a_scheduler_has_answered() {
+        let unanswered = json!({FRAMEWORK_ID: "f", EXECUTOR_ID: "e", RESTART_PING: "true"});
+        let waiting = Progress::Waiting("a scheduler to answer".to_owned());
+        assert_eq!(progress_until_interrupted(unanswered, false).await, [waiting]);
+    }
+
+    #[tokio::test]
+    async fn an_interruption_after_the_request_says_that_the_replacement_may_continue() {
+        let progress = progress_until_interrupted(json!({FRAMEWORK_ID: "f", EXECUTOR_ID: "e"}), true).await;
+        assert!(progress.ends_with(&[Progress::ReplacementMayContinue, Progress::LeftCordoned]), "{progress:?}");
+    }
 
     fn pod(name: &str, controller: bool, volumes: Value) -> Pod {
         let owner =
@@ -336,6 +414,11 @@ mod tests {
         };
         assert!(matches!(check(false, true), Err(RestartError::UnmanagedPods(names)) if names == "a/bare"));
         assert!(matches!(check(true, false), Err(RestartError::EmptyDirData(names)) if names == "a/cache"));
+        let both = check(false, false).unwrap_err().to_string();
+        assert!(
+            ["a/bare", "a/cache", "--force and --delete-emptydir-data"].iter().all(|it| both.contains(it)),
+            "{both}"
+        );
         check(true, true).unwrap();
     }
 

@@ -49,6 +49,12 @@ fn a_restart_keeps_to_budgets_and_applies_the_settings_that_an_upgrade_cannot() 
     machine.step("the rollout says which executors need a restart");
     machine.write("settings.yaml", "pod-logs-dir: /var/log/moved");
     cluster.stop("scheduler");
+    machine.check("with no scheduler, nothing is cordoned or evicted", || {
+        let stderr = machine.output(restart(&["agent-1", "--force", "--timeout=3s"])).expect_code(1).stderr;
+        assert!(stderr.contains("while waiting for a scheduler to answer"), "{stderr}");
+        assert!(!stderr.contains("cordon") && !stderr.contains("evict"), "{stderr}");
+        assert_is_released(&cluster);
+    });
     cluster.start("scheduler");
     wait_for_rollout(["needsRestart"; 2]);
 

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use k8s_openapi::api::node::v1::RuntimeClass;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::{ByteString, Resource};
 use serde::de::DeserializeOwned;
 
 use super::decode::decode;
@@ -126,11 +126,8 @@ impl FileReader<'_> {
             let cause = format!("{} is not a kind: a kind is one word of ASCII letters and digits", quoted(name));
             return self.errors.push(object.at(&["kind"], cause));
         }
-        if (version, name) == ("node.k8s.io/v1", "RuntimeClass") {
-            return self.runtime_class(object);
-        }
         // The group of a custom resource has a dot in it, and its kinds may have any name.
-        if version.split_once('/').is_some_and(|(group, _)| group.contains('.')) {
+        if version.split_once('/').is_some_and(|(group, _)| group.contains('.') && group != RuntimeClass::GROUP) {
             return;
         }
         if let Some(item_kind) = name.strip_suffix("List") {
@@ -167,6 +164,7 @@ impl FileReader<'_> {
                 });
                 self.file.secrets.push(found);
             }
+            Category::RuntimeClass => self.runtime_class(object),
         }
     }
 
@@ -182,6 +180,7 @@ impl FileReader<'_> {
         let name = object.node.get("metadata").and_then(|metadata| metadata.get("name")?.text()).unwrap_or_default();
         let (decoded, mut report) = decode::<RuntimeClass>(object.node);
         report.errors.extend(decoded.iter().flat_map(validate::runtime_class));
+        report.warnings.extend(decoded.iter().flat_map(support::runtime_class_warnings));
         self.file.warnings.extend(object.locate_all(report.warnings));
         let class = decoded.filter(|_| report.errors.is_empty()).ok_or_else(|| object.locate_all(report.errors));
         self.file.runtime_classes.push(Declared { name: name.to_owned(), origin: object.origin(), class });

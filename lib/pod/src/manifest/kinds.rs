@@ -1,4 +1,4 @@
-//! Which objects are pods, or hold the template of one.
+//! Which objects are read: pods, those that hold the template of one, and those that a pod refers to.
 
 use k8s_openapi::api::apps::v1::{DaemonSetSpec, DeploymentSpec, ReplicaSetSpec, StatefulSetSpec};
 use k8s_openapi::api::batch::v1::{CronJobSpec, JobSpec};
@@ -23,6 +23,7 @@ pub(super) enum Category {
     Workload(Template),
     ConfigMap,
     Secret,
+    RuntimeClass,
 }
 
 pub(super) struct Template {
@@ -43,7 +44,7 @@ pub(super) const LONG_RUNNING: &[&str] = &["Always"];
 const APPS: &[&str] = &["apps/v1", "apps/v1beta1", "apps/v1beta2", "extensions/v1beta1"];
 const IN_SPEC: &[&str] = &["spec", "template"];
 
-pub(super) static KINDS: [Kind; 11] = [
+pub(super) static KINDS: [Kind; 12] = [
     workload("Pod", &["v1"], &[], ANY, |node| {
         object(node, |metadata, spec: PodSpec| PodTemplateSpec { metadata: Some(metadata.clone()), spec: Some(spec) })
     }),
@@ -66,6 +67,11 @@ pub(super) static KINDS: [Kind; 11] = [
     }),
     Kind { name: "ConfigMap", versions: &["v1"], category: Category::ConfigMap },
     Kind { name: "Secret", versions: &["v1"], category: Category::Secret },
+    Kind {
+        name: "RuntimeClass",
+        versions: &["node.k8s.io/v1", "node.k8s.io/v1beta1"],
+        category: Category::RuntimeClass,
+    },
 ];
 
 const fn workload(name: &'static str, versions: Names, path: Names, restart_policies: Names, decode: Decode) -> Kind {

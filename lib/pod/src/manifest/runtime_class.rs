@@ -46,7 +46,9 @@ pub(super) fn apply<'a>(
             Some(invalid) => Err(format!("its RuntimeClass {shown}, at {}, is invalid", invalid.origin)),
             // The pod has been through this before, and is being passed on.
             None if runtime_handler(&workload.pod).is_some() => Ok(()),
-            None => Err(format!("no RuntimeClass {shown} is among the manifests; with no API server it must be")),
+            None => Err(format!(
+                "no RuntimeClass {shown} is among the manifests; add it, since there is no API server to ask"
+            )),
         };
         workload.refusals.extend(result.err().map(|cause| Diagnostic::new(workload.origin.clone(), cause)));
     }
@@ -104,6 +106,29 @@ mod tests {
     }
 
     #[test]
+    fn a_mistake_in_a_class_is_named() {
+        let class = "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: vm}, handler: kata}";
+        let read = |right, wrong| parse("f.yaml", format!("---\n{}", class.replace(right, wrong)).as_bytes());
+        for (right, wrong, cause) in [
+            ("RuntimeClass", "Runtimeclass", "did you mean \"RuntimeClass\"?"),
+            ("node.k8s.io/v1", "v1", "write \"node.k8s.io/v1\""),
+        ] {
+            let errors = read(right, wrong).unwrap_err().to_string();
+            assert!(errors.contains(cause), "{wrong}: {errors}");
+        }
+        for (right, wrong, cause) in [
+            ("/v1", "/v1beta1", "is read as \"node.k8s.io/v1\""),
+            ("name: vm", "", "metadata.name"),
+            ("name: vm", "name: My_VM", "metadata.name"),
+            ("kata", "kata, overhead: {podFixed: {memory: 120m}}", "did you mean \"120Mi\"?"),
+        ] {
+            let warnings = read(right, wrong).unwrap().warnings;
+            assert!(matches!(&warnings[..], [only] if only.to_string().contains(cause)), "{wrong}: {warnings:?}");
+        }
+        assert_eq!(read("node.k8s.io", "example.com").unwrap().warnings, []);
+    }
+
+    #[test]
     fn a_pod_is_refused_if_its_class_is_missing_invalid_or_in_conflict_with_it() {
         let class = |rest: &str| format!("metadata: {{name: vm}}, handler: kata, {rest}");
         for (pod, class, cause) in [
@@ -111,6 +136,8 @@ mod tests {
             ("", "metadata: {name: vm}".to_owned(), "is invalid"),
             ("", "metadata: {name: vm}, handler: ../runc".to_owned(), "is invalid"),
             ("", class("overhead: {podFixed: {memory: lots}}"), "invalid"),
+            ("", class("overhead: {podFixed: {hugepages-2MB: 4Mi}}"), "\"2MB\" is not a page size"),
+            ("", class("overhead: {podFixed: {hugepages-2Mi: 3Mi}}"), "whole number of pages"),
             ("overhead: {cpu: 1}", class(""), "overhead differs"),
             ("nodeSelector: {a: b}", class("scheduling: {nodeSelector: {a: c}}"), "conflicts"),
         ] {

@@ -7,6 +7,7 @@ mod tests;
 mod unknown;
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use k8s_openapi::api::node::v1::RuntimeClass;
 
 pub use self::unknown::record_unknown_fields;
 use crate::field::{Field, collect_problems};
@@ -43,13 +44,17 @@ pub fn review_ephemeral(pod: &Pod, container: &Container) -> Review {
     review
 }
 
+pub(crate) fn runtime_class_warnings(class: &RuntimeClass) -> Vec<Problem> {
+    collect_problems(class, |class| fractional_bytes(&class.get("overhead").get("podFixed").get("memory")))
+}
+
 fn review_with(pod: &Pod, api_server: bool) -> Review {
     let [refusals, warnings] = [Severity::Refused, Severity::Warned].map(|severity| {
         collect_problems(pod, |pod| {
             walk(&table::POD_SPEC, &pod.get("spec"), severity, api_server);
             if severity == Severity::Warned {
                 seccomp_annotations(&pod.get("metadata").get("annotations"));
-                fractional_bytes(&pod.get("spec"));
+                memory_amounts(&pod.get("spec")).for_each(|amount| fractional_bytes(&amount));
             }
         })
     });
@@ -158,13 +163,16 @@ fn seccomp_annotations(annotations: &Field) {
     }
 }
 
+fn memory_amounts<'a>(spec: &Field<'a>) -> impl Iterator<Item = Field<'a>> + use<'a> {
+    let of_containers = spec.each("initContainers").chain(spec.each("containers")).map(|it| it.get("resources"));
+    let lists = of_containers.chain([spec.get("resources")]).flat_map(|it| [it.get("limits"), it.get("requests")]);
+    lists.chain([spec.get("overhead")]).map(|list| list.get("memory"))
+}
+
 /// Warns about a memory amount such as `128m`, which is valid but means an eighth of a byte.
-fn fractional_bytes(spec: &Field) {
-    let resources = spec.each("initContainers").chain(spec.each("containers")).map(|it| it.get("resources"));
-    for amount in resources.flat_map(|it| ["limits", "requests"].map(|list| it.get(list).get("memory"))) {
-        let is_fraction = amount.text().parse().is_ok_and(|it: Quantity| !it.is_multiple_of(Quantity::from_bytes(1)));
-        if let Some(number) = amount.text().strip_suffix('m').filter(|it| is_fraction && it.len() <= 6) {
-            amount.fail(format!("\"m\" is a thousandth of a byte; did you mean \"{number}Mi\"?"));
-        }
+fn fractional_bytes(amount: &Field) {
+    let is_fraction = amount.text().parse().is_ok_and(|it: Quantity| !it.is_multiple_of(Quantity::from_bytes(1)));
+    if let Some(number) = amount.text().strip_suffix('m').filter(|it| is_fraction && it.len() <= 6) {
+        amount.fail(format!("\"m\" is a thousandth of a byte; did you mean \"{number}Mi\"?"));
     }
 }

@@ -192,7 +192,12 @@ fn a_relative_host_path_is_refused_and_millibytes_are_warned_about() {
     let [refusals, warnings] = paths(json!({
         "containers": [{"resources": {"requests": {"memory": "128m"}}}, {"resources": {"limits": {"memory": "1.1Gi"}}}],
         "volumes": [{"name": "a", "hostPath": {"path": "./data"}}, {"name": "b", "hostPath": {"path": "/data"}}],
+        "resources": {"limits": {"memory": "256m"}},
+        "overhead": {"memory": "120m"},
     }));
     assert_eq!(refusals, ["spec.volumes[0].hostPath.path"]);
-    assert_eq!(warnings, ["spec.containers[0].resources.requests.memory"]);
+    assert_eq!(
+        warnings,
+        ["spec.containers[0].resources.requests.memory", "spec.resources.limits.memory", "spec.overhead.memory"]
+    );
 }

@@ -49,7 +49,10 @@ pub fn validate_referenced_objects(objects: &ReferencedObjects) -> Result<(), Pr
 
 /// Its overhead and scheduling are checked as part of each pod that gets them.
 pub(crate) fn runtime_class(class: &RuntimeClass) -> Vec<Problem> {
-    collect_problems(class, |class| class.required("handler").must_be(&DNS_LABEL))
+    collect_problems(class, |class| {
+        class.get("metadata").required("name").must_be(&DNS_SUBDOMAIN);
+        class.required("handler").must_be(&DNS_LABEL);
+    })
 }
 
 fn into_result(problems: Vec<Problem>) -> Result<(), Problems> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::syntax::{DNS_LABEL, DNS_SUBDOMAIN, QUALIFIED_NAME};
 use crate::Quantity;
 use crate::field::{Check, Field};
-use crate::problem::nearest;
+use crate::problem::{nearest, quoted};
 use crate::requests::{CPU, EPHEMERAL_STORAGE, MEMORY, peak_of};
 
 const STANDARD: [&str; 3] = [CPU, MEMORY, EPHEMERAL_STORAGE];
@@ -106,8 +106,13 @@ fn amount(name: &str, field: &Field) -> Option<Quantity> {
     let is_whole = amount.is_multiple_of(Quantity::from_milli(1000));
     field.fail_if(is_extended(name) && !is_whole, format_args!("{amount} must be a whole number"));
     if let Some(size) = name.strip_prefix(HUGE_PAGES) {
-        let fills_pages = Quantity::parse_non_negative(size).is_ok_and(|size| amount.is_multiple_of(size));
-        field.fail_if(!fills_pages, format_args!("{amount} must be a whole number of pages"));
+        match Quantity::parse_non_negative(size).ok().filter(|size| *size != Quantity::default()) {
+            Some(size) => {
+                field.fail_if(!amount.is_multiple_of(size), format_args!("{amount} must be a whole number of pages"))
+            }
+            None => field
+                .fail(format!("{} is not a page size; write it as in hugepages-2Mi or hugepages-1Gi", quoted(size))),
+        }
     }
     Some(amount)
 }

@@ -355,7 +355,8 @@ impl NodeController {
                     .then_some(NodeWrite::Delete(unchanged));
             }
         };
-        if let Some(patch) = node.metadata_patch(agent, &info, &self.owner).or_else(|| node.abandoned_restart_patch()) {
+        let restart_patch = || node.abandoned_restart_patch().or_else(|| node.ping_answer_patch());
+        if let Some(patch) = node.metadata_patch(agent, &info, &self.owner).or_else(restart_patch) {
             return Some(NodeWrite::Patch(patch));
         } else if !node.lacks_kubelet(&info) || may_be_disconnected(&info) {
             return None;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Node, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use mesolet_contract::annotations::{AGENT_ID, EXECUTOR_ID, RESTART_CORDON, RESTART_EXECUTOR};
+use mesolet_contract::annotations::{AGENT_ID, EXECUTOR_ID, RESTART_CORDON, RESTART_EXECUTOR, RESTART_PING};
 use mesolet_placement::ATTRIBUTE_PREFIX;
 use mesolet_pod::admission::allocatable_patch;
 use mesolet_pod::{Bytes, Mebibytes, Millicpus, standard_node_labels};
@@ -49,6 +49,7 @@ pub(crate) struct ObservedNode {
     /// The executor that an operator has asked to have replaced.
     pub(crate) executor_to_restart: Option<ExecutorId>,
     has_restart_cordon: bool,
+    has_restart_ping: bool,
     pub(crate) framework: Option<String>,
     pub(crate) config_map: Option<String>,
 }
@@ -107,6 +108,7 @@ impl ObservedNode {
             agent: annotation(AGENT_ID).map(AgentId::new),
             executor: annotation(EXECUTOR_ID).map(ExecutorId::new),
             has_restart_cordon: annotation(RESTART_CORDON).is_some(),
+            has_restart_ping: annotation(RESTART_PING).is_some(),
             executor_to_restart: annotation(RESTART_EXECUTOR).map(ExecutorId::new),
             config_map: annotation(CONFIG_MAP).cloned(),
             framework: annotation(FRAMEWORK_ID).cloned(),
@@ -149,6 +151,11 @@ impl ObservedNode {
         let is_abandoned = !self.node.is_cordoned() && (self.has_restart_cordon || self.executor_to_restart.is_some());
         let annotations = || json!({RESTART_CORDON: null, RESTART_EXECUTOR: null});
         is_abandoned.then(|| json!({"metadata": {"resourceVersion": self.version, "annotations": annotations()}}))
+    }
+
+    /// A merge patch that shows `mesolet node restart` that a scheduler is running.
+    pub(super) fn ping_answer_patch(&self) -> Option<Value> {
+        self.has_restart_ping.then(|| json!({"metadata": {"uid": self.uid, "annotations": {RESTART_PING: null}}}))
     }
 
     pub(super) fn has_ready_kubelet(&self) -> bool {
@@ -306,6 +313,17 @@ mod tests {
         };
         assert!(patch(json!({RESTART_CORDON: "true"}), false) && patch(json!({RESTART_EXECUTOR: "e"}), false));
         assert!(!patch(json!({RESTART_CORDON: "true"}), true) && !patch(json!({}), false));
+    }
+
+    #[test]
+    fn a_ping_is_answered_on_a_cordoned_node_too() {
+        let answer = |annotations: Value| {
+            let node = json!({"metadata": {"annotations": annotations}, "spec": {"unschedulable": true}});
+            ObservedNode::of(&serde_json::from_value(node).unwrap()).ping_answer_patch()
+        };
+        let patch = answer(json!({RESTART_PING: "true", RESTART_CORDON: "true"})).unwrap();
+        assert_eq!(patch["metadata"]["annotations"], json!({RESTART_PING: null}));
+        assert_eq!(answer(json!({RESTART_CORDON: "true"})), None);
     }
 
     #[test]
