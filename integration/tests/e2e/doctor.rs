@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use mesolet_integration::{IMAGE, Machine, NODE_IP, PRINCIPAL, Profile, Runtime, http, wait_for};
+use mesolet_integration::{Machine, NODE_IP, PRINCIPAL, Profile, Runtime, http, wait_for};
 use serde_json::{Value, json};
 
 pub(crate) struct Findings(Vec<Value>);
@@ -173,13 +173,12 @@ fn doctor_finds_the_faults_of_a_cluster() {
     wait_for("the probes to leave", || mesos.query("GET_FRAMEWORKS")["frameworks"][0].is_null());
 
     machine.step("the scheduler starts, and cannot launch its executor");
-    // No controller manager runs, so the Node gets no range, and the test removes the new Node's taint.
+    // No controller manager runs, so the Node gets no range.
     let scheduler = machine.spawn(machine.mesolet(&["scheduler", "--role=mesolet"]).args(settings).args(unreachable));
     scheduler.wait_until("readiness", || http::get("127.0.0.1:10251", "/readyz").is_ok_and(|it| it.status == 200));
-    plane.wait_for_condition("node/agent", "Ready");
-    plane.kubectl(&["taint", "node", "agent", "node.kubernetes.io/not-ready-"]);
-    let spec = json!({"containers": [{"name": "c", "image": IMAGE}]});
-    plane.apply(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}));
+    wait_for("the Node to say why it is not ready", || {
+        plane.get("node/agent")["status"].to_string().contains("ExecutorFailed")
+    });
     let found = || Findings::from(machine, machine.mesolet(&["doctor"]).env("KUBECONFIG", kubeconfig));
     scheduler.wait_for_stderr("did not start");
     machine.step("doctor finds the scheduler through the kubeconfig, and reports a Node with no pod CIDR");
