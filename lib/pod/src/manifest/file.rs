@@ -9,7 +9,7 @@ use k8s_openapi::{ByteString, Resource};
 use serde::de::DeserializeOwned;
 
 use super::decode::decode;
-use super::kinds::{Category, KINDS, Kind, LONG_RUNNING, Template};
+use super::kinds::{Category, KINDS, Kind, LONG_RUNNING, Template, decode_runtime_class};
 use super::runtime_class::Declared;
 use super::tree::{Value, YamlNode};
 use super::{Diagnostic, Errors, MAX_ITEMS, MAX_OBJECTS, Origin, Workload, yaml};
@@ -178,7 +178,7 @@ impl FileReader<'_> {
 
     fn runtime_class(&mut self, object: Object) {
         let name = object.node.get("metadata").and_then(|metadata| metadata.get("name")?.text()).unwrap_or_default();
-        let (decoded, mut report) = decode::<RuntimeClass>(object.node);
+        let (decoded, mut report) = decode_runtime_class(object.node);
         report.errors.extend(decoded.iter().flat_map(validate::runtime_class));
         report.warnings.extend(decoded.iter().flat_map(support::runtime_class_warnings));
         self.file.warnings.extend(object.locate_all(report.warnings));

@@ -5,6 +5,7 @@ use k8s_openapi::api::batch::v1::{CronJobSpec, JobSpec};
 use k8s_openapi::api::core::v1::{
     PersistentVolumeClaimVolumeSource, PodSpec, PodTemplateSpec, ReplicationControllerSpec, Volume,
 };
+use k8s_openapi::api::node::v1::{Overhead, RuntimeClass, Scheduling};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -96,6 +97,29 @@ struct PodTemplate {
     _kind: IgnoredAny,
     metadata: ObjectMeta,
     template: PodTemplateSpec,
+}
+
+/// Unlike [`RuntimeClass`], it accepts a retired `apiVersion`.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct AnyRuntimeClass {
+    _api_version: IgnoredAny,
+    _kind: IgnoredAny,
+    metadata: ObjectMeta,
+    handler: String,
+    overhead: Option<Overhead>,
+    scheduling: Option<Scheduling>,
+}
+
+pub(super) fn decode_runtime_class(node: &YamlNode) -> (Option<RuntimeClass>, DecodeReport) {
+    let (class, report) = decode::<AnyRuntimeClass>(node);
+    let convert = |AnyRuntimeClass { metadata, handler, overhead, scheduling, .. }| RuntimeClass {
+        metadata,
+        handler,
+        overhead,
+        scheduling,
+    };
+    (class.map(convert), report)
 }
 
 fn object<T: Default + DeserializeOwned>(node: &YamlNode, template: fn(&ObjectMeta, T) -> PodTemplateSpec) -> Decoded {
