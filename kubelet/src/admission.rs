@@ -145,7 +145,7 @@ impl Admitter {
 /// What the kubelet measures itself, and from the Node what others have added, such as extended resources.
 fn allocatable(node: Option<&Node>, machine: &MachineInfo, settings: &KubeletConfig) -> Allocatable {
     let mut allocatable = node.map(Allocatable::of).unwrap_or_default();
-    allocatable.set(PODS, pod_capacity(machine, settings));
+    allocatable.set(PODS, machine.pod_capacity(settings));
     allocatable.set(CPU, machine.allocatable.cpus.0);
     allocatable.set(MEMORY, machine.allocatable.memory.0);
     allocatable.lists_huge_pages = true;
@@ -159,13 +159,6 @@ fn tolerates_no_execute_taints(pod: &Pod, node: &Node) -> bool {
     let mut taints =
         node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).filter(|it| it.effect == "NoExecute");
     taints.all(|it| toleration::tolerates(pod.pod_spec(), &it.key, it.value.as_deref().unwrap_or_default(), &it.effect))
-}
-
-pub(crate) fn pod_capacity(machine: &MachineInfo, settings: &KubeletConfig) -> u64 {
-    match settings.pods_per_core {
-        0 => settings.max_pods,
-        per_core => settings.max_pods.min(per_core.saturating_mul(machine.capacity.cpus.0.div_ceil(1000))),
-    }
 }
 
 #[cfg(test)]

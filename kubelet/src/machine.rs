@@ -4,6 +4,7 @@ use std::iter::Sum;
 use std::ops::{Add, Sub};
 use std::{fs, io};
 
+use mesolet_config::KubeletConfig;
 use mesolet_pod::{Bytes, Millicpus};
 use nix::unistd::{SysconfVar, sysconf};
 
@@ -62,6 +63,13 @@ pub struct MachineInfo {
 }
 
 impl MachineInfo {
+    pub(crate) fn pod_capacity(&self, settings: &KubeletConfig) -> u64 {
+        match settings.pods_per_core {
+            0 => settings.max_pods,
+            per_core => settings.max_pods.min(per_core.saturating_mul(self.capacity.cpus.0.div_ceil(1000))),
+        }
+    }
+
     /// For a kubelet that has the whole machine.
     pub fn of_host() -> io::Result<Self> {
         let capacity = Capacity { cpus: Millicpus(host_cores()? * 1000), memory: HostMemory::read()?.total };

@@ -9,7 +9,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{
     ConfigMap, PersistentVolume, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccountTokenProjection,
 };
-use mesolet_pod::{ReferencedObjects, manifest};
+use mesolet_pod::ReferencedObjects;
 
 type Result<T> = std::result::Result<T, ObjectError>;
 /// The keys and values of a ConfigMap or Secret.
@@ -59,7 +59,9 @@ pub(crate) trait Objects: Send + Sync {
 
     /// The handler of the pod's RuntimeClass, `class`.
     async fn runtime_handler(&self, pod: &Pod, class: &str) -> Result<String> {
-        manifest::runtime_handler(pod).map(str::to_owned).ok_or_else(|| ObjectError::NoRuntimeClass(class.to_owned()))
+        mesolet_pod::runtime_handler(pod)
+            .map(str::to_owned)
+            .ok_or_else(|| ObjectError::NoRuntimeClass(class.to_owned()))
     }
 
     /// Returns when an object that was looked up has changed, or a token is due for renewal. Cancel-safe.

@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Cluster;
 use crate::eviction::Evictor;
 use crate::sync::WatchExt;
-use crate::{MachineInfo, NodePolicy, admission};
+use crate::{MachineInfo, NodePolicy};
 
 /// How often an unchanged status is written.
 const REPORT_PERIOD: Duration = Duration::from_secs(300);
@@ -302,7 +302,7 @@ impl StatusWriter<'_> {
             let mut list = BTreeMap::from([
                 ("cpu", Quantity::from_milli(amounts.cpus.0).to_string()),
                 ("memory", Quantity::from_bytes(amounts.memory.0).to_string()),
-                ("pods", admission::pod_capacity(&machine, &state.settings.current()).to_string()),
+                ("pods", machine.pod_capacity(&state.settings.current()).to_string()),
             ]);
             list.extend(disk.map(|disk| ("ephemeral-storage", (disk.blocks() * disk.fragment_size()).to_string())));
             list.extend(huge_pages.iter().map(|(name, total)| (name.as_str(), total.to_string())));

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::{PodExt, PodUid, manifest};
+use crate::{PodExt, PodUid, runtime_handler};
 
 /// A UID that survives the edits that Kubernetes applies to a running pod (images, metadata other than the name,
 /// `activeDeadlineSeconds`, tolerations) and no others. Pods of different `scope`s, such as nodes, never share one.
@@ -20,7 +20,7 @@ pub fn stable_uid(pod: &Pod, scope: &str) -> PodUid {
     }
     let mut identity = json!([scope, pod.full_name().to_string(), spec]);
     // The handler of a manifest's RuntimeClass is an annotation, but only a new pod can get another.
-    if let (Some(handler), Value::Array(parts)) = (manifest::runtime_handler(pod), &mut identity) {
+    if let (Some(handler), Value::Array(parts)) = (runtime_handler(pod), &mut identity) {
         parts.push(handler.into());
     }
     Value::sort_all_objects(&mut identity);

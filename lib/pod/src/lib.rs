@@ -38,7 +38,7 @@ pub use bundle::{PodBundle, ReferencedObjects};
 pub(crate) use defaults::apply_defaults;
 pub use fingerprint::stable_uid;
 pub use ids::{InvalidUid, NamespacedName, PodUid};
-pub use pod_ext::{PodExt, ephemeral_containers, is_sidecar};
+pub use pod_ext::{PodExt, ephemeral_containers, is_sidecar, runtime_handler};
 pub use problem::{FieldPath, Problem, Problems, printable};
 pub use quantity::{Bytes, InvalidQuantity, Mebibytes, Millicpus, Quantity};
 pub use requests::QosClass;

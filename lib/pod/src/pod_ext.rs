@@ -74,3 +74,11 @@ pub fn ephemeral_containers(pod: &Pod) -> Vec<(Container, Option<String>)> {
     };
     pod.pod_spec().ephemeral_containers.iter().flatten().filter_map(ordinary).collect()
 }
+
+/// Carries the handler of a manifest's RuntimeClass to the node, which has no API server to ask.
+pub(crate) const HANDLER_ANNOTATION: &str = "k8s.mesosphere.io/runtime-handler";
+
+/// The handler of the RuntimeClass of a pod that was read from a manifest.
+pub fn runtime_handler(pod: &Pod) -> Option<&str> {
+    pod.metadata.annotations.as_ref()?.get(HANDLER_ANNOTATION).map(String::as_str).filter(|it| !it.is_empty())
+}

@@ -26,9 +26,9 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
-use super::eviction::{evict, stays_in_drain};
+use super::eviction::evict;
 use super::nodes::object::{MAINTENANCE, ObservedNode};
-use super::pods::status::{is_deleting, is_terminal};
+use super::pods::status::{is_deleting, is_terminal, stays_in_drain};
 use crate::MissingAcls;
 use crate::log::LastWarning;
 

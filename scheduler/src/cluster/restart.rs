@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::FRAMEWORK_ID;
-use super::eviction::{evict, stays_in_drain};
-use super::pods::status::{is_deleting, is_terminal};
+use super::eviction::evict;
+use super::pods::status::{is_deleting, is_terminal, stays_in_drain};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// As often as `kubectl drain` retries.

@@ -31,7 +31,6 @@ pub use self::diagnostic::{Diagnostic, Errors, Origin};
 pub use self::disk::{list_directory, read_bounded};
 pub use self::file::File;
 pub use self::references::combine;
-pub use self::runtime_class::runtime_handler;
 use crate::{PodBundle, PodExt, PodUid, ReferencedObjects};
 
 /// The size of one file, both as it is and with its aliases expanded.

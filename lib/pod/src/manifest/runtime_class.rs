@@ -6,22 +6,15 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::node::v1::RuntimeClass;
 
 use super::{Diagnostic, Origin, Workload};
+use crate::pod_ext::{HANDLER_ANNOTATION, runtime_handler};
 use crate::problem::quoted;
 use crate::{PodExt, apply_defaults, validate};
-
-/// Carries the class's handler to the node, which has no API server to ask.
-const HANDLER_ANNOTATION: &str = "k8s.mesosphere.io/runtime-handler";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Declared {
     pub(super) name: String,
     pub(super) origin: Origin,
     pub(super) class: Result<RuntimeClass, Vec<Diagnostic>>,
-}
-
-/// The handler of the RuntimeClass of a pod that was read from a manifest.
-pub fn runtime_handler(pod: &Pod) -> Option<&str> {
-    pod.metadata.annotations.as_ref()?.get(HANDLER_ANNOTATION).map(String::as_str).filter(|it| !it.is_empty())
 }
 
 /// Of two classes with one name, the later wins.

@@ -86,7 +86,7 @@ impl PodController {
 
     /// Whether the Node has only the pods that a drain leaves. A finished pod counts too, since it has logs.
     pub(super) fn is_drained(&self, node: &str) -> bool {
-        self.on_node(node).filter_map(|uid| self.get(uid)).all(|pod| super::eviction::stays_in_drain(pod))
+        self.on_node(node).filter_map(|uid| self.get(uid)).all(|pod| status::stays_in_drain(pod))
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant, core: &mut Core, nodes: &NodeController) {

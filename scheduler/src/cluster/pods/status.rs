@@ -20,6 +20,11 @@ pub(crate) fn is_mirror(pod: &Pod) -> bool {
     pod.metadata.annotations.as_ref().is_some_and(|all| all.contains_key("kubernetes.io/config.mirror"))
 }
 
+/// As for `kubectl drain`: a DaemonSet's pod or a static pod would only be created again.
+pub(crate) fn stays_in_drain(pod: &Pod) -> bool {
+    is_mirror(pod) || is_controlled_by(pod, "DaemonSet")
+}
+
 pub(crate) fn is_controlled_by(pod: &Pod, kind: &str) -> bool {
     pod.metadata.owner_references.iter().flatten().any(|owner| owner.kind == kind && owner.controller == Some(true))
 }
