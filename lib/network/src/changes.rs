@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::firewall::Firewall;
+use crate::masquerade::Masquerade;
 use crate::peers::Peers;
 use crate::programs;
 use crate::routes::Routes;
@@ -62,7 +62,7 @@ impl Changes {
 
 pub(crate) async fn undo_peering(tag: u16, pods: IpNet) {
     Routes::new(tag).sync(&Peers::new()).await;
-    Firewall::new(tag, pods).remove().await;
+    Masquerade::new(tag, pods).remove().await;
 }
 
 /// Removes the routes and rules that [`crate::run`] made with this directory, kube-proxy's among them. It is for a

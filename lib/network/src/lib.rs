@@ -7,7 +7,7 @@
 //! | `node` | [`run`]: the parts below, for one node of a cluster. |
 //! | `peers` | Each node's pod CIDR and address, from the API server. |
 //! | `routes` | Routes to the other nodes' pods. |
-//! | `firewall` | Keeps the source address of traffic between pods. |
+//! | `masquerade` | Keeps the source address of traffic between pods. |
 //! | `proxy` | Supervises kube-proxy, and rotates its log. |
 //! | `changes` | A record of the changes to the machine, for [`clean_up`]. |
 //! | `programs` | Finds and runs programs, installed on the node or fetched from the scheduler. |
@@ -16,8 +16,8 @@
 
 mod changes;
 pub mod cni;
-mod firewall;
 pub mod host_ports;
+mod masquerade;
 mod node;
 mod peers;
 mod programs;

@@ -21,7 +21,7 @@ use tracing::warn;
 
 use crate::changes::{Changes, undo_peering};
 use crate::cni::PodNetwork;
-use crate::firewall::Firewall;
+use crate::masquerade::Masquerade;
 use crate::peers::{PeerWatch, pod_cidr};
 use crate::proxy::Proxy;
 use crate::routes::{RESYNC_PERIOD, Routes, owner_tag};
@@ -155,7 +155,7 @@ async fn maintain_peering(node: &NodeNetwork, kubeconfig: &Path, own_pods: IpNet
         }
         sleep(RETRY_PERIOD).await;
     };
-    let (mut routes, firewall) = (Routes::new(tag), Firewall::new(tag, own_pods));
+    let (mut routes, firewall) = (Routes::new(tag), Masquerade::new(tag, own_pods));
     firewall.prepare_kernel().await;
     loop {
         _ = timeout(RESYNC_PERIOD, peers.changed()).await;

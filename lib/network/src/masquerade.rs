@@ -12,12 +12,12 @@ use tracing::warn;
 use crate::peers::Peers;
 use crate::programs::{iptables, run};
 
-pub(crate) struct Firewall {
+pub(crate) struct Masquerade {
     chain: String,
     pods: IpNet,
 }
 
-impl Firewall {
+impl Masquerade {
     pub(crate) fn new(tag: u16, pods: IpNet) -> Self {
         Self { chain: format!("MESOLET-PEERS-{tag:04X}"), pods }
     }
