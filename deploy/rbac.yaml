@@ -25,10 +25,12 @@ rules:
     resourceNames:
       - kubernetes.io/kube-apiserver-client-kubelet
       - kubernetes.io/kubelet-serving
-  # To check at the start that nodes have the rights of kube-proxy.
+  # To check that nodes have the rights below.
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  # To record an event on a policy that is not applied.
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -86,3 +88,76 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: mesolet-scheduler}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: User, name: mesolet-scheduler}
+---
+# What the scheduler tells nodes about the network: the labels and named ports behind each pod address, and where Mesos
+# is. Whoever can write ConfigMaps here can get past any NetworkPolicy.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: mesolet-network
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: mesolet-scheduler
+  namespace: mesolet-network
+rules:
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: mesolet-scheduler
+  namespace: mesolet-network
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: mesolet-scheduler}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: mesolet-scheduler}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: mesolet-node-configmaps
+  namespace: mesolet-network
+rules:
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: mesolet-node-configmaps
+  namespace: mesolet-network
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: mesolet-node-configmaps}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# The labels of a namespace select it in a NetworkPolicy, and open Mesos's ports to its pods.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: mesolet-node-namespaces
+rules:
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: mesolet-node-namespaces
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mesolet-node-namespaces}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# With --network-policy=false, or on another network than mesolet's own, leave these two out.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: mesolet-node-networkpolicies
+rules:
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: mesolet-node-networkpolicies
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mesolet-node-networkpolicies}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
