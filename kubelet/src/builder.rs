@@ -74,6 +74,7 @@ impl NodeBuilder {
                 api,
                 proxy_kubeconfig,
                 former_pod_cidrs,
+                readiness: kubelet.deps.cluster.as_ref().map(|it| it.network_readiness.clone()).unwrap_or_default(),
             };
             services.spawn(async { match mesolet_network::run(network).await {} });
         }

@@ -58,6 +58,7 @@ pub(crate) struct Cluster {
     client: Client,
     parts: ClusterParts,
     pub(crate) node_cache: Arc<NodeCache>,
+    pub(crate) network_readiness: mesolet_network::Readiness,
     config_maps: SharedCaches<ConfigMap>,
     secrets: SharedCaches<Secret>,
     /// Started for the first pod and never stopped, because every pod reads Services.
@@ -72,6 +73,7 @@ impl Cluster {
             client,
             parts,
             node_cache: <_>::default(),
+            network_readiness: <_>::default(),
             config_maps: <_>::default(),
             secrets: <_>::default(),
             services: <_>::default(),

@@ -32,6 +32,9 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the runtime may be down before the Node is not ready. Services drop the pods of such a Node, so a restart
 /// of the runtime must not count.
 const RUNTIME_DOWN_THRESHOLD: Duration = Duration::from_secs(30);
+/// Upstream's words, which tools and people search for.
+const NETWORK_NOT_READY: &str =
+    "container runtime network not ready: NetworkReady=false reason:NetworkPluginNotReady message:";
 const MAX_IMAGES: usize = 50;
 const MAX_NAMES_PER_IMAGE: usize = 5;
 
@@ -183,6 +186,7 @@ impl StatusWriter<'_> {
         loop {
             let reported = size(&self.state.machine.current());
             let node = watched.borrow_and_update().clone();
+            let network_changed = self.cluster.network_readiness.changed();
             if self.relisted.swap(false, Ordering::Relaxed) {
                 self.last_write = None;
             }
@@ -202,6 +206,7 @@ impl StatusWriter<'_> {
                 () = sleep(if last_error.is_none() { period } else { RETRY_INTERVAL }) => {}
                 Ok(()) = watched.changed() => {}
                 true = resized => {}
+                () = network_changed => {}
             }
         }
     }
@@ -269,9 +274,13 @@ impl StatusWriter<'_> {
             let [reason, event, message] = if is_true { if_true } else { if_false };
             Condition { name, status: status(is_true), reason, event, message: format!("kubelet has {message}") }
         };
-        let (reason, event, message) = match runtime_error {
+        let network =
+            self.cluster.network_readiness.problems().map(|problems| format!("{NETWORK_NOT_READY}{problems}"));
+        let problem = runtime_error.map(|error| format!("container runtime is down: {error}")).or(network);
+        let is_ready = problem.is_none();
+        let (reason, event, message) = match problem {
             None => ("KubeletReady", "NodeReady", "kubelet is posting ready status".to_owned()),
-            Some(error) => ("KubeletNotReady", "NodeNotReady", format!("container runtime is down: {error}")),
+            Some(problem) => ("KubeletNotReady", "NodeNotReady", problem),
         };
         vec![
             pressure(
@@ -289,7 +298,7 @@ impl StatusWriter<'_> {
                 ["KubeletHasInsufficientPID", "NodeHasInsufficientPID", "insufficient PID available"],
                 ["KubeletHasSufficientPID", "NodeHasSufficientPID", "sufficient PID available"],
             ),
-            Condition { name: "Ready", status: status(runtime_error.is_none()), reason, event, message },
+            Condition { name: "Ready", status: status(is_ready), reason, event, message },
         ]
     }
 

@@ -25,7 +25,7 @@ pub use kubelet::{
     AdmissionConfig, ApiClientConfig, CgroupConfig, DnsConfig, EvictionConfig, GcConfig, ImagePullConfig,
     KubeletConfig, LogConfig, ServerConfig,
 };
-pub use network::{ClusterNetworkOptions, HairpinMode, NetworkOptions, NetworkPlugin, ProxyMode};
+pub use network::{ClusterNetworkOptions, HairpinMode, NetworkOptions, NetworkPlugin, PodNetworkMode, ProxyMode};
 pub use node::{CgroupDriver, NodeOptions, RuntimeKind, RuntimeOptions};
 pub use source::{Source, Sources};
 pub use value::{Choice, InvalidValue, Value};

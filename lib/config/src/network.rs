@@ -19,6 +19,10 @@ settings! {
         /// What connects pods [default: cni with --pod-cidr or --cni-conf-dir, else runtime]
         #[flag(value_name = "NETWORK_PLUGIN")]
         network_plugin: Option<NetworkPlugin>,
+        /// Which network pods are on, whatever files a node has [default: for a scheduler with --kubeconfig, the one
+        /// that the cluster has had, at first mesolet; else by --network-plugin]
+        #[flag(value_name = "NETWORK")]
+        pod_network: Option<PodNetworkMode>,
         /// Where CNI configurations are [default: the CRI runtime's, or /etc/cni/net.d]
         cni_conf_dir: Option<PathBuf>,
         /// Where CNI plugins are, on Docker [default: /opt/cni/bin,/usr/lib/cni,/usr/libexec/cni]
@@ -42,7 +46,12 @@ impl NetworkOptions {
     pub fn uses_cni(&self) -> bool {
         match self.network_plugin {
             Some(plugin) => plugin == NetworkPlugin::Cni,
-            None => self.pod_cidr.is_some() || self.await_pod_cidr || self.cni_conf_dir.is_some(),
+            None => {
+                self.pod_cidr.is_some()
+                    || self.await_pod_cidr
+                    || self.cni_conf_dir.is_some()
+                    || self.pod_network.is_some()
+            }
         }
     }
 
@@ -112,6 +121,25 @@ impl Choice for NetworkPlugin {
         match self {
             Self::Runtime => "Docker's own bridge, or whatever the CRI runtime is configured with",
             Self::Cni => "The first configuration in --cni-conf-dir, or else a bridge on --pod-cidr",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PodNetworkMode {
+    Mesolet,
+    Cni,
+}
+
+impl Choice for PodNetworkMode {
+    const KIND: &str = "pod network";
+    const NAMES: &[(Self, &str)] = &[(Self::Mesolet, "mesolet"), (Self::Cni, "cni")];
+
+    fn help(self) -> &'static str {
+        match self {
+            Self::Mesolet => "mesolet's own. A node that has a CNI configuration is not ready",
+            Self::Cni => "The first configuration in --cni-conf-dir. A node is not ready until that network is",
         }
     }
 }

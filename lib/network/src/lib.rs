@@ -9,6 +9,7 @@
 //! | `routes` | Routes to the other nodes' pods. |
 //! | `masquerade` | Keeps the source address of traffic between pods. |
 //! | `proxy` | Supervises kube-proxy, and rotates its log. |
+//! | `readiness` | [`Readiness`]: why the Node is not ready. |
 //! | `changes` | A record of the changes to the machine, for [`clean_up`]. |
 //! | `programs` | Finds and runs programs, installed on the node or fetched from the scheduler. |
 //!
@@ -22,6 +23,7 @@ mod node;
 mod peers;
 mod programs;
 mod proxy;
+mod readiness;
 mod routes;
 
 pub use changes::clean_up;
@@ -29,4 +31,5 @@ pub use node::{NodeNetwork, run};
 pub use programs::{
     BRIDGE_PLUGINS, find_program, plugins_to_serve, proxy_to_serve, use_fetched_plugins, wants_plugins,
 };
+pub use readiness::Readiness;
 pub use routes::keep_routes;

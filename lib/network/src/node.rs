@@ -24,6 +24,7 @@ use crate::cni::PodNetwork;
 use crate::masquerade::Masquerade;
 use crate::peers::{PeerWatch, pod_cidr};
 use crate::proxy::Proxy;
+use crate::readiness::Readiness;
 use crate::routes::{RESYNC_PERIOD, Routes, owner_tag};
 
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
@@ -45,6 +46,7 @@ pub struct NodeNetwork {
     pub proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
     /// Receives the bridge's earlier pod CIDRs. Other nodes cannot reach a pod that still has an address in one.
     pub former_pod_cidrs: watch::Sender<Vec<IpNet>>,
+    pub readiness: Readiness,
 }
 
 /// Where this node's pods are.
