@@ -8,6 +8,8 @@
 //! | `peers` | Each node's pod CIDR and address, from the API server. |
 //! | `routes` | Routes to the other nodes' pods. |
 //! | `masquerade` | Keeps the source address of traffic between pods. |
+//! | `bridge_ports` | The port and the MAC address of each pod on the bridge. |
+//! | `conntrack` | Deletes tracked connections. |
 //! | `proxy` | Supervises kube-proxy, and rotates its log. |
 //! | `readiness` | [`Readiness`]: why the Node is not ready. |
 //! | `changes` | A record of the changes to the machine, for [`clean_up`]. |
@@ -15,8 +17,10 @@
 //!
 //! Routes and rules outlive the process, so that its restart breaks no connection.
 
+mod bridge_ports;
 mod changes;
 pub mod cni;
+mod conntrack;
 pub mod host_ports;
 mod masquerade;
 mod node;
@@ -25,6 +29,8 @@ mod programs;
 mod proxy;
 mod readiness;
 mod routes;
+#[cfg(test)]
+mod test_bridge;
 
 pub use changes::clean_up;
 pub use node::{NodeNetwork, run};
