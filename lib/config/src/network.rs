@@ -55,6 +55,12 @@ impl NetworkOptions {
         }
     }
 
+    /// The mode of a node that a scheduler runs for an API server. `None` if its pods are on the runtime's network.
+    pub fn cluster_mode(&self) -> Option<PodNetworkMode> {
+        (self.network_plugin != Some(NetworkPlugin::Runtime))
+            .then(|| self.pod_network.unwrap_or(PodNetworkMode::Mesolet))
+    }
+
     pub fn conf_dir(&self) -> PathBuf {
         self.cni_conf_dir.clone().unwrap_or_else(|| CNI_CONF_DIR.into())
     }
