@@ -102,6 +102,9 @@ settings! {
         /// With mesolet's own bridge, route to the other nodes' pods; turn it off if the routers do that
         #[flag(allows_separate_value)]
         install_routes: bool = true,
+        /// On mesolet's own network, enforce NetworkPolicies
+        #[flag(allows_separate_value)]
+        network_policy: bool = true,
     }
 }
 

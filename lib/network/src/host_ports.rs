@@ -22,7 +22,7 @@ pub struct PortMapping {
     pub host_ip: Option<IpAddr>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
     Tcp,
@@ -97,6 +97,18 @@ impl PortMapping {
         let mut ports =
             row.split_whitespace().skip(1).map(|address| u16::from_str_radix(address.split_once(':')?.1, 16).ok());
         (ports.next().flatten(), ports.next().flatten()) == (Some(self.host_port), Some(0))
+    }
+}
+
+impl Protocol {
+    /// From a `protocol` field of the Kubernetes API, where the default is TCP.
+    pub fn from_api(name: Option<&str>) -> Option<Self> {
+        match name.unwrap_or("TCP") {
+            "TCP" => Some(Self::Tcp),
+            "UDP" => Some(Self::Udp),
+            "SCTP" => Some(Self::Sctp),
+            _ => None,
+        }
     }
 }
 

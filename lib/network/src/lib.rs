@@ -23,8 +23,11 @@ pub mod cni;
 mod conntrack;
 pub mod host_ports;
 mod masquerade;
+#[allow(dead_code, unused_imports)]
+mod nft;
 mod node;
 mod peers;
+pub mod policy;
 mod programs;
 mod proxy;
 mod readiness;

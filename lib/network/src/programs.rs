@@ -9,6 +9,8 @@ use std::{env, io};
 
 use ipnet::IpNet;
 use mesolet_config::{NetworkOptions, NetworkPlugin, RuntimeKind, RuntimeOptions};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
@@ -77,6 +79,13 @@ pub(crate) async fn run(program: &str, args: &[&str], input: &str) -> io::Result
         Err(_) => io::Error::new(io::ErrorKind::TimedOut, format!("it did not end within {TIMEOUT:?}")),
     };
     Err(io::Error::new(cause.kind(), format!("`{program} {}` failed: {cause}", args.join(" "))))
+}
+
+/// Has the kernel kill the program when this process dies.
+#[allow(unsafe_code)]
+pub(crate) fn kill_with_parent(command: &mut Command) {
+    // SAFETY: prctl is async-signal-safe.
+    unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
 }
 
 /// Runs the command with `input` on its standard input. Dropping the future kills it.

@@ -11,15 +11,13 @@ use std::time::Duration;
 use ipnet::IpNet;
 use mesolet_config::{Choice, ClusterNetworkOptions};
 use mesolet_daemon::{Backoff, duration};
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::Signal;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use crate::changes::Changes;
-use crate::programs::{PROXY_PROGRAM, find_program, search_path};
+use crate::programs::{PROXY_PROGRAM, find_program, kill_with_parent, search_path};
 
 const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
 /// After a run this long, the backoff starts over.
@@ -118,13 +116,11 @@ impl Proxy<'_> {
         self.options.proxy_path.clone().or_else(fetched).or_else(|| find_program(PROXY_PROGRAM))
     }
 
-    #[allow(unsafe_code)]
     fn spawn(&self, program: &Path) -> io::Result<Child> {
         let mut command = Command::new(program);
         command.arg("--kubeconfig").arg(self.kubeconfig).args(self.flags()).env_clear().env("PATH", search_path());
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
-        // SAFETY: prctl is async-signal-safe.
-        unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
+        kill_with_parent(&mut command);
         command.spawn().map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", program.display())))
     }
 

@@ -11,10 +11,10 @@ pub type Labels = BTreeMap<String, String>;
 pub const NODE_NAME: &str = "metadata.name";
 
 /// Every requirement must hold, so the default matches everything.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Selector(Vec<(String, Requirement)>);
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Requirement {
     In(BTreeSet<String>),
     NotIn(BTreeSet<String>),
