@@ -254,7 +254,7 @@ impl Settings {
             executor_source: node.executor_path.clone().map_or(served, ExecutorSource::Installed),
             kubeconfig: self.given.get("kubeconfig").map(PathBuf::from),
             namespace: self.text("namespace"),
-            needs_kube_proxy_permissions: network.needs_kube_proxy_permissions(),
+            network_features: mesolet_scheduler::NetworkFeatures::new(&node.runtime.network, &network),
             of_running_scheduler: !self.running.is_empty(),
             probe: None,
             node,

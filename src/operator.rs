@@ -90,6 +90,11 @@ impl Target {
         Ok(leader::read_record(cluster.api.clone(), &self.scheduler_namespace, &self.framework_name).await?)
     }
 
+    /// As `NAMESPACE/NAME`.
+    pub(crate) fn framework_config_map(&self) -> String {
+        format!("{}/{}", self.scheduler_namespace, self.framework_name)
+    }
+
     pub(crate) fn named_scheduler(&self) -> anyhow::Result<Option<ConsoleClient>> {
         self.scheduler.as_deref().map(|address| Ok(ConsoleClient::new(address, self.login.read()?)?)).transpose()
     }

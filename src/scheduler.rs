@@ -52,9 +52,8 @@ async fn serve(mut options: Options, mut configz: BTreeMap<String, String>) -> a
     options.earlier.apply(&mut framework.policy, &mut configz);
 
     let shutdown = crate::shutdown::on_signals()?;
-    let (has_proxy, keep_executors) =
-        (options.network.needs_kube_proxy_permissions(), options.executor_suicide_timeout.is_none());
-    let cluster = options.cluster.connect(&mut framework, has_proxy, keep_executors).await?;
+    let keep_executors = options.executor_suicide_timeout.is_none();
+    let cluster = options.cluster.connect(&mut framework, keep_executors).await?;
     let (inspector_backend, inspector) = InspectorBackend::with_inspector();
     let console = ConsoleServer::start(options.console.server_options(configz)?, inspector).await?;
     let mut tasks = JoinSet::new();

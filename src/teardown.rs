@@ -42,7 +42,11 @@ pub(crate) struct Options {
 
 pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
     let (yes, teardown) = (options.yes, prepare(options).await?);
-    if teardown.name.is_none() && teardown.reservations.is_empty() && teardown.nodes.is_empty() {
+    if teardown.name.is_none()
+        && teardown.reservations.is_empty()
+        && teardown.nodes.is_empty()
+        && teardown.published.is_empty()
+    {
         println!("Nothing is left of the framework {} on this master.", printable(teardown.framework.as_str()));
         return Ok(ExitCode::SUCCESS);
     }
@@ -59,12 +63,14 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
 async fn prepare(options: Options) -> anyhow::Result<Teardown> {
     let target = &options.target;
     let cluster = Cluster::open(target.kubeconfig.as_deref()).await?;
+    let mut owner = target.framework_config_map();
     let (framework, master) = match (target.named_scheduler()?, &cluster, &options.state_dir) {
         (Some(scheduler), ..) => {
             let (status, settings) = (scheduler.status().await?, scheduler.settings().await?);
             let misses_nodes = settings.kubeconfig.is_some() && cluster.is_none();
             ensure!(!misses_nodes, "that scheduler has Nodes in a cluster; give --kubeconfig, so that they go too");
             ensure!(options.master.is_some() || !options.credentials.has_secret(), NAME_THE_MASTER);
+            owner = format!("{}/{}", settings.namespace.unwrap_or_default(), status.overview.framework.name);
             (status.overview.framework.id.map(FrameworkId::new), settings.master)
         }
         (_, Some(cluster), _) => target.leader_record(cluster).await.map(|record| (record.framework, record.master))?,
@@ -79,7 +85,7 @@ async fn prepare(options: Options) -> anyhow::Result<Teardown> {
     };
     let api = cluster.map(|cluster| cluster.api);
     let settings = options.credentials.settings()?;
-    Ok(Teardown::prepare(MasterClient::new(masters, &settings)?, settings.principal(), api, framework).await?)
+    Ok(Teardown::prepare(MasterClient::new(masters, &settings)?, settings.principal(), api, framework, owner).await?)
 }
 
 fn print_summary(teardown: &Teardown) {
@@ -90,6 +96,7 @@ fn print_summary(teardown: &Teardown) {
         ("tasks, with their pods", &teardown.tasks),
         ("agents' reservations, with ALL DATA in their volumes", &reservations),
         ("Nodes", &teardown.nodes),
+        ("ConfigMaps that it published to them", &teardown.published),
     ] {
         println!("  {what}: {}", names.len());
         names.iter().take(NAMES_SHOWN).for_each(|name| println!("    {}", printable(name)));

@@ -59,6 +59,7 @@ pub struct SchedulerSettings {
     pub master: Option<String>,
     pub kubeconfig: Option<PathBuf>,
     pub scheduler_name: Option<String>,
+    pub namespace: Option<String>,
 }
 
 /// The credentials of a client.

@@ -9,10 +9,12 @@ use mesolet_proto::detect::Masters;
 use mesolet_proto::v1::FrameworkId;
 
 use crate::cluster::FrameworkConfigMap;
+use crate::network_features::PolicyEnforcement;
 
 const MASTER: &str = "k8s.mesosphere.io/master";
 const HOST: &str = "k8s.mesosphere.io/leader";
 const ADDRESS: &str = "k8s.mesosphere.io/listen";
+pub(crate) const NETWORK_POLICY: &str = "k8s.mesosphere.io/network-policy";
 
 /// Where this scheduler's console listens.
 #[derive(Clone)]
@@ -41,12 +43,16 @@ pub struct LeaderRecord {
     pub host: Option<String>,
     /// `HOST:PORT` of the leader's console.
     pub address: Option<String>,
+    /// `None` if the leader was of a release that enforced no NetworkPolicy.
+    pub policy_enforcement: Option<PolicyEnforcement>,
 }
 
 impl LeaderRecord {
     pub fn decode(mut object: ConfigMap) -> Result<Self, crate::JournalError> {
         let framework = FrameworkConfigMap::journal_of(&object)?.framework.map(FrameworkId::new);
         let [master, host, address] = [MASTER, HOST, ADDRESS].map(|key| object.annotations_mut().remove(key));
-        Ok(Self { framework, master, host, address })
+        let policy_enforcement =
+            object.annotations().get(NETWORK_POLICY).and_then(|it| PolicyEnforcement::from_name(it));
+        Ok(Self { framework, master, host, address, policy_enforcement })
     }
 }

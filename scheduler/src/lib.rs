@@ -10,6 +10,7 @@
 //! | `manifests` | Runs and restarts the pods of manifests, and keeps the journal. Owns a service's `Core`. |
 //! | `cluster` | The API server's side: feeds its pods to the core, binds them, and keeps a Node for each agent. |
 //! | `framework` | [`Framework`]: the framework's settings. |
+//! | `network_features` | What those settings ask of the network, and who enforces NetworkPolicies. |
 //! | `driver` | The core's connection to Mesos. |
 //! | `acls` | The ACLs that the principal is found to lack. |
 //! | `artifacts` | The HTTP server from which agents fetch the executor. |
@@ -33,6 +34,7 @@ pub mod inspect;
 mod leader_record;
 mod log;
 mod manifests;
+mod network_features;
 pub mod one_shot;
 mod policy;
 mod reserved_ports;
@@ -46,13 +48,14 @@ pub use mesolet_placement::{Scoring, Strategy, Weights};
 pub use self::acls::MissingAcls;
 pub use self::artifacts::{ExecutorProvider, ExecutorSource};
 pub use self::cluster::{AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector};
-pub use self::cluster::{FRAMEWORK_ID, VolumeOptions, missing_permissions, restart};
+pub use self::cluster::{FRAMEWORK_ID, VolumeOptions, missing_permissions, pod_addresses, restart};
 pub use self::core::PlacementHarness;
 pub use self::driver::DriverError;
 pub use self::error::{Error, JournalError};
 pub use self::framework::Framework;
 pub use self::leader_record::{ConsoleAddress, LeaderRecord};
 pub use self::manifests::StateDir;
+pub use self::network_features::{NetworkFeatures, PolicyEnforcement};
 pub use self::policy::{InvalidPorts, Policy, PortSet, RolloutPolicy};
 pub use self::reserved_ports::ReservedPorts;
 pub use self::service::{Backend, Service};

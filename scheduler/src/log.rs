@@ -1,5 +1,7 @@
 //! The log lines about the core's notices, and warnings that are not repeated.
 
+use std::time::{Duration, Instant};
+
 use mesolet_pod::printable;
 use mesolet_proto::v1::TaskState;
 use tracing::{debug, info, warn};
@@ -20,6 +22,19 @@ impl LastWarning {
 
     pub(crate) fn clear(&mut self) {
         self.0.clear();
+    }
+}
+
+/// Logs one warning in ten seconds, for a failure that thousands of objects may have at once.
+#[derive(Default)]
+pub(crate) struct RepeatedWarning(Option<Instant>);
+
+impl RepeatedWarning {
+    pub(crate) fn warn(&mut self, now: Instant, message: String) {
+        if self.0.is_none_or(|last| now - last > Duration::from_secs(10)) {
+            warn!("{}", printable(&message));
+            self.0 = Some(now);
+        }
     }
 }
 

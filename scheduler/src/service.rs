@@ -18,10 +18,10 @@ use crate::core::Notice;
 use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
 use crate::election::Election;
 use crate::inspect::{InspectorBackend, LeaderInfo};
-use crate::leader_record::ConsoleAddress;
+use crate::leader_record::{ConsoleAddress, NETWORK_POLICY};
 use crate::log::{LastWarning, log_notice};
 use crate::manifests::{Journal, ManifestController, ManifestKind, StateDir};
-use crate::{ClusterOptions, Error, Framework, MissingAcls};
+use crate::{ClusterOptions, Error, Framework, MissingAcls, NetworkFeatures};
 
 const LIST_AGENTS_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -88,7 +88,7 @@ impl Service {
         let (Backend::Cluster(options), Some(duration)) = (&self.backend, self.lease_duration) else { return Ok(None) };
         let name = &self.framework.name;
         // This checks the permissions, so that a standby that lacks one fails now and not at a failover.
-        options.open_config_map(name).await?;
+        options.open_config_map(&self.framework).await?;
         Ok(Some(Election::new(options.connection.client(Rate::UNLIMITED), &options.namespace, name, duration)))
     }
 
@@ -98,7 +98,7 @@ impl Service {
         let (mut journal, store, api) = match backend {
             Backend::Files(state) => (state.load()?, Store::Files(state), None),
             Backend::Cluster(options) => {
-                let config_map = options.open_config_map(&framework.name).await?;
+                let config_map = options.open_config_map(&framework).await?;
                 let mut journal = config_map.load(console.annotations(&framework.masters)).await?;
                 if journal.framework.is_none() {
                     config_map.recover_framework_id(&mut journal, &options.agent_selector, &master).await?;
@@ -135,11 +135,14 @@ impl Service {
             watch_agents: static_pods.is_some() || api.is_some(),
             offer_constraints: api.as_ref().and_then(|(api, _)| api.agent_selector.offer_constraints(&leader.role)),
         };
+        let network = NetworkFeatures::of(&framework);
         let (mut driver, mut core) = Driver::new(framework, subscribe_options).await?;
         let mut cluster = None;
         if let Some((options, config_map)) = api {
             driver.follow_maintenance(options.connection.client(options.rate), self.maintenance_lead_time);
-            cluster = Some(Cluster::start(options, config_map, master, missing_acls, &journal, &mut core).await?);
+            config_map.annotate(NETWORK_POLICY, network.policy.name()).await;
+            cluster =
+                Some(Cluster::start(options, network, config_map, master, missing_acls, &journal, &mut core).await?);
         }
         let mut controller = ManifestController::new(Instant::now(), core, journal);
 

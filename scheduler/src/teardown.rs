@@ -1,16 +1,20 @@
-//! Removing a framework for good: its tasks, its reservations with their volumes, and its Nodes.
+//! Removing a framework for good: its tasks, its reservations with their volumes, its Nodes, and what it
+//! published to them.
 //!
 //! Each step reads its work from Mesos and the API server, so an interrupted teardown can be run again.
 
+use std::fmt::Debug;
 use std::path::Path;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Node;
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node};
 use kube::api::{DeleteParams, ListParams, Preconditions};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource as KubeResource, ResourceExt};
 use mesolet_contract::annotations::AGENT_ID;
 use mesolet_contract::volumes::FRAMEWORK_LABEL;
 use mesolet_kubeapi::{explain, is_conflict_or_not_found};
+use mesolet_network::policy::NAMESPACE;
 use mesolet_proto::acl::Acl;
 use mesolet_proto::acl_rules::Authorizer;
 use mesolet_proto::client::{self, MasterClient};
@@ -18,15 +22,17 @@ use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::response::get_frameworks::Framework;
 use mesolet_proto::v1::master::{Call, call};
 use mesolet_proto::v1::{AgentId, FrameworkId, Resource};
+use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::FRAMEWORK_ID;
+use crate::cluster::{CONFIG_MAP, FRAMEWORK_ID};
 use crate::manifests::StateDir;
 use crate::storage::reservation_label;
 
 /// Long, because resources stay in use until their executor has stopped its pods.
 const TIMEOUT: Duration = Duration::from_secs(120);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+const CONCURRENT_DELETES: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -50,12 +56,16 @@ pub enum Error {
     StillReserved { host: String, held: Resources, cause: Option<Box<client::Error>> },
     #[error("the framework is removed, but the Node {node} does not go")]
     NodeRemains { node: String },
+    #[error("the framework is removed, but the ConfigMap {NAMESPACE}/{name} does not go")]
+    ConfigMapRemains { name: String },
 }
 
 /// What a teardown would destroy.
 pub struct Teardown {
     master: MasterClient,
     api: Option<Api<Node>>,
+    /// The framework's ConfigMap, as `NAMESPACE/NAME`.
+    owner: String,
     pub framework: FrameworkId,
     /// `None` if Mesos has removed it already.
     pub name: Option<String>,
@@ -63,6 +73,8 @@ pub struct Teardown {
     /// Each with its agent's host name.
     pub reservations: Vec<(String, Resources)>,
     pub nodes: Vec<String>,
+    /// The ConfigMaps that it published to its nodes.
+    pub published: Vec<String>,
 }
 
 /// The framework that a scheduler with this state directory would take over. Reading it needs no lock.
@@ -71,12 +83,13 @@ pub fn framework_in_directory(directory: &Path) -> Result<Option<FrameworkId>, c
 }
 
 impl Teardown {
-    /// Lists what is left of the framework, and changes nothing.
+    /// Lists what is left of the framework, and changes nothing. `owner` is its ConfigMap, as `NAMESPACE/NAME`.
     pub async fn prepare(
         master: MasterClient,
         principal: Option<&str>,
         api: Option<Client>,
         framework: FrameworkId,
+        owner: String,
     ) -> Result<Self, Error> {
         let ((state, visibility), api) = (master.state_of(&framework, None).await?, api.map(Api::all));
         if let Some(acl) = visibility.missing.first() {
@@ -99,7 +112,8 @@ impl Teardown {
         let tasks = state.get_tasks.unwrap_or_default();
         let tasks = tasks.tasks.into_iter().chain(tasks.unreachable_tasks);
         let tasks = tasks.filter(|task| task.framework_id == framework).map(|task| task.name).collect();
-        let mut teardown = Self { master, api, framework, name, tasks, reservations: Vec::new(), nodes: Vec::new() };
+        let (reservations, nodes, published) = Default::default();
+        let mut teardown = Self { master, api, owner, framework, name, tasks, reservations, nodes, published };
         teardown.reservations = teardown.reserved().await?.into_iter().map(|(_, host, held)| (host, held)).collect();
         let nodes = teardown.framework_nodes().await?;
         // A master that knows neither the framework nor a live Node's agent is another cluster's. Deleting the Node
@@ -112,6 +126,7 @@ impl Teardown {
             return Err(Error::WrongMaster { node: node.name_any() });
         }
         teardown.nodes = nodes.iter().map(ResourceExt::name_any).collect();
+        teardown.published = teardown.published_config_maps().await?.iter().map(ResourceExt::name_any).collect();
         Ok(teardown)
     }
 
@@ -141,7 +156,30 @@ impl Teardown {
             }
             sleep(RETRY_INTERVAL).await;
         }
+        let (api, deadline) = (Api::namespaced(api.clone().into_client(), NAMESPACE), Instant::now() + TIMEOUT);
+        while let published @ [first, ..] = self.published_config_maps().await?.as_slice() {
+            if Instant::now() > deadline {
+                return Err(Error::ConfigMapRemains { name: first.name_any() });
+            }
+            stream::iter(published).map(Ok).try_for_each_concurrent(CONCURRENT_DELETES, |it| delete(&api, it)).await?;
+            sleep(RETRY_INTERVAL).await;
+        }
         Ok(())
+    }
+
+    async fn published_config_maps(&self) -> Result<Vec<ConfigMap>, Error> {
+        let Some(client) = self.api.clone().map(Api::into_client) else { return Ok(Vec::new()) };
+        let listed = Api::<ConfigMap>::namespaced(client.clone(), NAMESPACE).list(&ListParams::default()).await;
+        let listed = match listed {
+            Ok(listed) => listed.items,
+            Err(error) => {
+                // The Role that allows the list is in the namespace, and goes with it.
+                let by_name = ListParams::default().fields(&format!("metadata.name={NAMESPACE}"));
+                let is_gone = Api::<Namespace>::all(client).list(&by_name).await.is_ok_and(|it| it.items.is_empty());
+                return if is_gone { Ok(Vec::new()) } else { Err(Error::Api(error.into())) };
+            }
+        };
+        Ok(listed.into_iter().filter(|it| it.annotations().get(CONFIG_MAP) == Some(&self.owner)).collect())
     }
 
     /// Destroys the volumes of each agent, or unreserves its resources if it has no volumes. Returns the error to
@@ -207,9 +245,9 @@ fn is_ready(node: &Node) -> bool {
     conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
-async fn delete(api: &Api<Node>, node: &Node) -> Result<(), Error> {
-    let preconditions = Some(Preconditions { uid: node.uid(), resource_version: None });
-    match api.delete(&node.name_any(), &DeleteParams { preconditions, ..<_>::default() }).await {
+async fn delete<K: KubeResource + Clone + DeserializeOwned + Debug>(api: &Api<K>, object: &K) -> Result<(), Error> {
+    let preconditions = Some(Preconditions { uid: object.uid(), resource_version: None });
+    match api.delete(&object.name_any(), &DeleteParams { preconditions, ..<_>::default() }).await {
         Err(error) if !is_conflict_or_not_found(&error) => Err(Error::Api(error.into())),
         _ => Ok(()),
     }

@@ -53,7 +53,6 @@ impl Options {
     pub(super) async fn connect(
         self,
         framework: &mut Framework,
-        needs_kube_proxy_permissions: bool,
         keep_executors: bool,
     ) -> Result<Option<ClusterOptions>> {
         let Some(path) = self.kubeconfig else { return Ok(None) };
@@ -83,13 +82,7 @@ impl Options {
         );
         let (lifetime, agents) = (self.node_certificate_lifetime, AgentAccess::of(framework));
         Ok(Some(ClusterOptions {
-            certificates: CertificateOptions {
-                server_authorities,
-                client_authorities,
-                lifetime,
-                needs_kube_proxy_permissions,
-                agents,
-            },
+            certificates: CertificateOptions { server_authorities, client_authorities, lifetime, agents },
             volumes: VolumeOptions::of(framework),
             connection: Connection::reloading(&path, config)
                 .with_context(|| format!("cannot use the kubeconfig {}", path.display()))?,

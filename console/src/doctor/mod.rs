@@ -84,8 +84,7 @@ pub struct ClusterCheck {
     pub executor_source: ExecutorSource,
     pub kubeconfig: Option<PathBuf>,
     pub namespace: String,
-    /// Whether nodes get a certificate for kube-proxy.
-    pub needs_kube_proxy_permissions: bool,
+    pub network_features: mesolet_scheduler::NetworkFeatures,
     /// The settings are a running scheduler's, which may be on another machine.
     pub of_running_scheduler: bool,
     /// Run a task on each agent, and wait this long for them.

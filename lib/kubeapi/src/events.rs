@@ -31,6 +31,7 @@ pub enum InvolvedObject {
     Pod { name: NamespacedName, uid: PodUid, field_path: Option<String> },
     Node(String),
     Claim { name: NamespacedName, uid: String },
+    NetworkPolicy { name: NamespacedName, uid: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -113,10 +114,11 @@ impl EventWriter {
     }
 
     async fn send(&self, event: &Event, series: &Series) -> kube::Result<()> {
-        use InvolvedObject::{Claim, Node, Pod};
+        use InvolvedObject::{Claim, NetworkPolicy, Node, Pod};
         let (kind, namespace, name, uid, field_path) = match event.about.clone() {
             Pod { name, uid, field_path } => ("Pod", Some(name.namespace), name.name, uid.into(), field_path),
             Claim { name, uid } => ("PersistentVolumeClaim", Some(name.namespace), name.name, uid, None),
+            NetworkPolicy { name, uid } => ("NetworkPolicy", Some(name.namespace), name.name, uid, None),
             // `kubectl describe node` looks for the name in the place of the UID.
             Node(name) => ("Node", None, name.clone(), name, None),
         };
@@ -130,7 +132,8 @@ impl EventWriter {
                 patched => return patched.map(drop),
             }
         }
-        let [api_version, kind, name, uid] = ["v1", kind, &name, &uid].map(|text| Some(text.to_owned()));
+        let api_version = if matches!(event.about, NetworkPolicy { .. }) { "networking.k8s.io/v1" } else { "v1" };
+        let [api_version, kind, name, uid] = [api_version, kind, &name, &uid].map(|text| Some(text.to_owned()));
         let object = api::Event {
             metadata: ObjectMeta { name: Some(event_name), ..<_>::default() },
             involved_object: ObjectReference { api_version, kind, namespace, name, uid, field_path, ..<_>::default() },

@@ -140,6 +140,11 @@ impl FrameworkConfigMap {
         journal.map(Option::unwrap_or_default).map_err(|cause| Error::Journal { place: self.describe(), cause })
     }
 
+    /// Adds to the annotations of [`Self::load`].
+    pub(crate) async fn annotate(&self, key: &str, value: &str) {
+        self.state.lock().await.annotations.insert(key.to_owned(), value.to_owned());
+    }
+
     pub(crate) fn journal_of(object: &ConfigMap) -> Result<Journal, JournalError> {
         let text = text(object, JOURNAL_KEY).ok_or(JournalError::ForeignConfigMap)?;
         let advice = "delete it, and the next scheduler takes the framework back from its Nodes";

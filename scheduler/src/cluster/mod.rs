@@ -10,7 +10,9 @@
 //! | `work_queue`, `writes` | Which objects may need a write, and the API calls that make one. |
 //! | `object_cache` | The other objects that placement reads: namespaces, claims, volumes, classes, budgets. |
 //! | `past_tasks` | The tasks that the master remembers, which show that a pod has already run. |
-//! | `permissions` | Checks the scheduler's RBAC permissions, and creates kube-proxy's ClusterRoleBinding. |
+//! | `permissions` | Checks the scheduler's RBAC permissions, at the start and while it runs. |
+//! | `node_permissions`, `access_review` | Checks and creates those of nodes, and the calls that check one. |
+//! | `network` | Publishes what nodes need of other nodes' pods, and warns of policies that are not applied. |
 //! | `config_map` | The ConfigMap that stores the journal, saved Nodes and volumes, and recovery if it is deleted. |
 //! | `identity` | Issues the certificates of each executor's node. |
 //! | `provisioner` | Provisions Mesos persistent volumes for claims. |
@@ -20,10 +22,13 @@
 //! | `eviction` | Which pods a drain evicts, and the call that evicts one. |
 //! | `simulation` | Tests the controllers and the core together, under seeded faults. |
 
+mod access_review;
 mod config_map;
 mod eviction;
 mod identity;
 mod maintenance;
+mod network;
+mod node_permissions;
 mod nodes;
 mod object_cache;
 mod past_tasks;
@@ -58,8 +63,12 @@ pub(crate) use self::config_map::FrameworkConfigMap;
 use self::identity::CertificateIssuer;
 pub use self::identity::{AgentAccess, CertificateOptions};
 pub(crate) use self::maintenance::Maintenance;
+pub(crate) use self::network::RecordCounts;
+pub use self::network::pod_addresses;
+use self::network::{Publisher, PublisherEvent};
 pub(crate) use self::nodes::NodeController;
 use self::nodes::NodeWritten;
+pub(crate) use self::nodes::object::CONFIG_MAP;
 pub use self::nodes::object::FRAMEWORK_ID;
 use self::nodes::object::{NodeOwner, ObservedNode};
 use self::object_cache::{ObjectCache, ObjectEvent};
@@ -74,7 +83,7 @@ use self::work_queue::WriteFailed;
 use crate::core::{Core, Notice};
 use crate::manifests::Journal;
 use crate::storage::Unpublished;
-use crate::{Error, MissingAcls};
+use crate::{Error, Framework, MissingAcls, NetworkFeatures};
 
 const EVENT_RATE: Rate = Rate { per_second: 50.0, burst: 100 };
 const MAX_EVENTS_PER_BATCH: usize = 1024;
@@ -105,6 +114,7 @@ pub(crate) enum ClusterEvent {
     Object(Box<ObjectEvent>),
     PodWritten(Box<PodWritten>),
     NodeWritten(NodeWritten),
+    Publisher(Box<PublisherEvent>),
     /// The attempt to bind a pod's claims has ended, and these bindings were not written.
     ClaimsWritten(Vec<VolumeBinding>),
     PastTasks(Vec<PastTask>),
@@ -116,6 +126,7 @@ pub(crate) struct Cluster {
     pub(crate) pods: PodController,
     pub(crate) nodes: NodeController,
     objects: ObjectCache,
+    publisher: Publisher,
     watches: SelectAll<BoxStream<'static, ClusterEvent>>,
     calls: JoinSet<ClusterEvent>,
     pod_client: Client,
@@ -133,11 +144,10 @@ pub(crate) struct Cluster {
 
 impl ClusterOptions {
     /// Returns once the API server answers, and grants every permission that the scheduler needs.
-    pub(crate) async fn open_config_map(&self, framework_name: &str) -> Result<FrameworkConfigMap, Error> {
+    pub(crate) async fn open_config_map(&self, framework: &Framework) -> Result<FrameworkConfigMap, Error> {
         let client = self.connection.client(Rate::UNLIMITED);
-        permissions::check(&client, &self.namespace, framework_name, self.certificates.needs_kube_proxy_permissions)
-            .await?;
-        Ok(FrameworkConfigMap::new(client, &self.namespace, framework_name))
+        permissions::check(&client, &self.namespace, &framework.name, NetworkFeatures::of(framework)).await?;
+        Ok(FrameworkConfigMap::new(client, &self.namespace, &framework.name))
     }
 }
 
@@ -146,6 +156,7 @@ impl Cluster {
     /// their tasks.
     pub(crate) async fn start(
         options: ClusterOptions,
+        network: NetworkFeatures,
         config_map: FrameworkConfigMap,
         master: MasterClient,
         missing_acls: MissingAcls,
@@ -166,6 +177,7 @@ impl Cluster {
             pods: PodController::new(scheduler_name),
             nodes: NodeController::new(agent_selector, core.placer().max_pods(), owner, saved_nodes),
             objects: ObjectCache::default(),
+            publisher: Publisher::start(&connection, &recorder, config_map.full_name(), network.policy),
             watches: SelectAll::new(),
             calls: JoinSet::new(),
             pod_client: connection.client(rate),
@@ -181,6 +193,7 @@ impl Cluster {
         };
         cluster.background_tasks.spawn(event_writer);
         cluster.background_tasks.spawn(cluster.config_map.clone().repair_forever());
+        cluster.background_tasks.spawn(permissions::repair_forever(client.clone(), network));
         let object = |event| ClusterEvent::Object(Box::new(event));
         let watches = [
             from_first_list(watch(Api::all(client.clone()), ""), move |event| object(ObjectEvent::Namespace(event))),
@@ -205,6 +218,7 @@ impl Cluster {
         tokio::select! {
             Some(event) = self.watches.next() => event,
             Some(joined) = self.calls.join_next() => joined.unwrap_or_else(|error| resume_unwind(error.into_panic())),
+            Some(event) = self.publisher.next_event() => ClusterEvent::Publisher(Box::new(event)),
             (agent, executor, reply) = self.issuer.next_reply() => ClusterEvent::CertificateReply(agent, executor, reply),
         }
     }
@@ -221,8 +235,15 @@ impl Cluster {
     fn dispatch(&mut self, now: Instant, core: &mut Core, event: ClusterEvent) {
         let Self { pods, nodes, objects, .. } = self;
         match event {
-            ClusterEvent::Pod(event) => pods.handle_watch(now, core, nodes, *event),
-            ClusterEvent::Node(event) => nodes.handle_watch(now, core, event),
+            ClusterEvent::Pod(event) => {
+                self.publisher.records.handle_pods(&event);
+                pods.handle_watch(now, core, nodes, *event);
+            }
+            ClusterEvent::Node(event) => {
+                self.publisher.records.handle_nodes(&event);
+                nodes.handle_watch(now, core, event);
+            }
+            ClusterEvent::Publisher(event) => return self.publisher.handle_event(now, *event),
             ClusterEvent::Object(event) => objects.handle_watch(core, *event),
             ClusterEvent::PodWritten(done) => pods.handle_written(now, core, nodes, *done),
             ClusterEvent::NodeWritten(done) => nodes.handle_written(now, core, done),
@@ -268,7 +289,14 @@ impl Cluster {
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
-        self.pods.poll_timeout().into_iter().chain(self.nodes.poll_timeout()).min()
+        [self.pods.poll_timeout(), self.nodes.poll_timeout(), self.publisher.records.poll_timeout()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    pub(crate) fn record_counts(&self) -> RecordCounts {
+        self.publisher.records.counts()
     }
 
     /// Stores the Nodes' settings. Call it before [`Self::start_calls`], which may delete a Node.
@@ -279,6 +307,7 @@ impl Cluster {
 
     /// Starts the calls that the controllers ask for. Each result comes back as a [`ClusterEvent`].
     pub(crate) fn start_calls(&mut self, now: Instant, core: &Core) {
+        self.publisher.start_writes(now);
         if !self.is_listing_tasks
             && let Some(framework) = core.framework_id().filter(|_| core.is_subscribed())
             && self.pods.poll_needs_past_tasks()

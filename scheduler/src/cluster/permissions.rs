@@ -1,23 +1,25 @@
-//! Checks at startup that RBAC grants the scheduler every permission that it will need, and creates the
-//! ClusterRoleBinding for the nodes' kube-proxy if that is missing.
+//! Checks at startup that RBAC grants the scheduler and the nodes every permission that they will need.
 
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
 use futures::future::try_join_all;
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
-use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessReviewSpec};
-use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleRef, Subject};
-use kube::api::{GetParams, ObjectMeta, PostParams};
+use k8s_openapi::api::authorization::v1::ResourceAttributes;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::api::GetParams;
 use kube::{Api, Client};
 use mesolet_daemon::Backoff;
-use mesolet_kubeapi::{FORBIDDEN_GRACE, explain, is_credential_failure, status_code};
+use mesolet_kubeapi::{FORBIDDEN_GRACE, explain, is_credential_failure, status_code, watch_as};
+use mesolet_network::policy::NAMESPACE;
 
-use super::identity;
+use super::access_review::{action, denied};
+use super::{identity, node_permissions};
 use crate::Error;
 use crate::log::LastWarning;
+use crate::network_features::{NetworkFeatures, PolicyEnforcement};
 
-/// As in `deploy/rbac.yaml`.
-const PROXIER_BINDING: &str = "mesolet-node-proxier";
+const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
+const RECHECK_INTERVAL_WHILE_MISSING: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 enum Scope {
@@ -29,7 +31,9 @@ enum Scope {
 }
 
 /// Group, resource, verbs. `deploy/rbac.yaml` grants these.
-const REQUIRED: &[(&str, &str, &[&str], Scope)] = &[
+type Rule = (&'static str, &'static str, &'static [&'static str], Scope);
+
+const REQUIRED: &[Rule] = &[
     ("", "pods", &["list", "watch", "patch", "delete"], Scope::ClusterWide),
     ("", "pods/binding", &["create"], Scope::ClusterWide),
     ("", "pods/status", &["patch"], Scope::ClusterWide),
@@ -49,23 +53,25 @@ const REQUIRED: &[(&str, &str, &[&str], Scope)] = &[
     ("coordination.k8s.io", "leases", &["create"], Scope::OwnNamespace),
     ("", "configmaps", &["get", "update"], Scope::OwnObject),
     ("", "configmaps", &["create"], Scope::OwnNamespace),
+    PUBLISH,
 ];
+const PUBLISH: Rule =
+    ("", "configmaps", &["get", "list", "watch", "create", "update", "patch", "delete"], Scope::Namespace(NAMESPACE));
+const WATCH_POLICIES: Rule = ("networking.k8s.io", "networkpolicies", &["list", "watch"], Scope::ClusterWide);
 
 /// Waits for an API server that is not up yet, but not for one that refuses the credentials.
 pub(super) async fn check(
     client: &Client,
     namespace: &str,
     config_map: &str,
-    needs_kube_proxy_permissions: bool,
+    features: NetworkFeatures,
 ) -> Result<(), Error> {
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
     let (mut log, mut was_ready, mut denied_since) = (LastWarning::default(), false, None);
     loop {
         let checked = async {
-            if needs_kube_proxy_permissions {
-                grant_proxy_rights(client).await?;
-            }
-            missing_permissions(client, namespace, config_map, needs_kube_proxy_permissions).await
+            node_permissions::grant(client, features).await?;
+            missing_permissions(client, namespace, config_map, features).await
         };
         let denial = match checked.await {
             Ok(missing) if missing.is_empty() => return Ok(()),
@@ -99,116 +105,74 @@ async fn is_ready(client: &Client) -> bool {
     client.request_text(request).await.is_ok()
 }
 
-/// With an administrator's kubeconfig nobody applies `deploy/rbac.yaml`, so the scheduler creates the nodes' binding
-/// itself if it is allowed to.
-async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
-    if missing_node_permission(client).await?.is_none() {
-        return Ok(());
-    }
-    match create_proxier_binding(client, false).await {
-        Ok(_) => tracing::info!("created the ClusterRoleBinding {PROXIER_BINDING}, so that nodes can run kube-proxy"),
-        Err(error) if status_code(&error) == Some(409) => {}
-        Err(error) if status_code(&error) == Some(403) => return Ok(()),
-        Err(error) => return Err(error),
-    }
-    // The authorizer learns of a binding through a watch.
-    let start = Instant::now();
-    while missing_node_permission(client).await?.is_some() && start.elapsed() < Duration::from_secs(10) {
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    Ok(())
-}
-
-async fn create_proxier_binding(client: &Client, dry_run: bool) -> kube::Result<ClusterRoleBinding> {
-    let (group, role) = ("rbac.authorization.k8s.io".to_owned(), "system:node-proxier".to_owned());
-    let nodes = Subject { kind: "Group".to_owned(), name: "system:nodes".to_owned(), ..Subject::default() };
-    let binding = ClusterRoleBinding {
-        metadata: ObjectMeta { name: Some(PROXIER_BINDING.to_owned()), ..ObjectMeta::default() },
-        role_ref: RoleRef { api_group: group, kind: "ClusterRole".to_owned(), name: role },
-        subjects: Some(vec![nodes]),
-    };
-    Api::all(client.clone()).create(&PostParams { dry_run, ..PostParams::default() }, &binding).await
-}
-
-/// The permissions that a scheduler needs and the client's user lacks. With `needs_kube_proxy_permissions` it also
-/// checks that nodes have the permissions of kube-proxy, or that this user could grant them. It changes nothing.
+/// The permissions that a scheduler or its nodes need and lack, but for those that the client's user could grant to
+/// nodes. It changes nothing.
 pub async fn missing_permissions(
     client: &Client,
     namespace: &str,
     framework: &str,
-    needs_kube_proxy_permissions: bool,
+    features: NetworkFeatures,
 ) -> kube::Result<Vec<String>> {
-    let own = (namespace, framework);
     let approval = |signer: &str| ResourceAttributes {
         name: Some(signer.to_owned()),
-        ..attributes("certificates.k8s.io", "signers", "approve", Scope::ClusterWide, own)
+        ..action("certificates.k8s.io", "signers", "approve", None)
     };
     // Check the wildcard first: it lets the user approve both signers, but an access review of either would fail.
-    let lacks_wildcard = denied_action(client, approval("kubernetes.io/*")).await?.is_some();
-    let required = REQUIRED.iter().flat_map(|(group, resource, verbs, scope)| {
-        verbs.iter().map(move |verb| attributes(group, resource, verb, *scope, own))
-    });
-    let approvals = identity::SIGNERS.into_iter().filter(|_| lacks_wildcard).map(approval);
-    let actions = Vec::from_iter(required.chain(approvals));
-    let missing = try_join_all(actions.into_iter().map(|action| denied_action(client, action))).await?;
-    let mut for_nodes = if needs_kube_proxy_permissions { missing_node_permission(client).await? } else { None };
-    if for_nodes.is_some() {
-        match create_proxier_binding(client, true).await {
-            Ok(_) => for_nodes = None,
-            Err(error) if matches!(status_code(&error), Some(403 | 409)) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(missing.into_iter().flatten().chain(for_nodes).collect())
+    let lacks_wildcard = denied(client, approval("kubernetes.io/*")).await?.is_some();
+    let mut rules = REQUIRED.to_vec();
+    rules.extend((features.policy != PolicyEnforcement::LeftToCni).then_some(WATCH_POLICIES));
+    let mut required = actions(&rules, (namespace, framework));
+    required.extend(identity::SIGNERS.into_iter().filter(|_| lacks_wildcard).map(approval));
+    all_missing(client, required, features).await
 }
 
-/// kube-proxy and the watch of routes use their node's credentials. An executor that is upgraded before nodes have
-/// these permissions would stop following Services.
-async fn missing_node_permission(client: &Client) -> kube::Result<Option<String>> {
-    let anywhere = |group, resource, verb| attributes(group, resource, verb, Scope::ClusterWide, ("", ""));
-    let create_reviews = anywhere("authorization.k8s.io", "subjectaccessreviews", "create");
-    if let Some(missing) = denied_action(client, create_reviews).await? {
-        return Ok(Some(missing));
-    }
-    for (group, resource) in [("", "nodes"), ("discovery.k8s.io", "endpointslices")] {
-        let spec = SubjectAccessReviewSpec {
-            user: Some("system:node:mesolet".to_owned()),
-            groups: Some(vec!["system:nodes".to_owned()]),
-            resource_attributes: Some(anywhere(group, resource, "watch")),
-            ..SubjectAccessReviewSpec::default()
-        };
-        let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
-        let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await?;
-        if !answer.status.is_some_and(|status| status.allowed) {
-            return Ok(Some(format!("run kube-proxy, since the group system:nodes may not watch {resource}")));
+async fn all_missing(
+    client: &Client,
+    actions: Vec<ResourceAttributes>,
+    features: NetworkFeatures,
+) -> kube::Result<Vec<String>> {
+    let own = try_join_all(actions.into_iter().map(|action| denied(client, action))).await?;
+    Ok(own.into_iter().flatten().chain(node_permissions::missing(client, features).await?).collect())
+}
+
+/// Deleting the namespace that nodes read from also deletes the Roles in it. This creates them again if the scheduler
+/// may, and otherwise logs what to apply.
+pub(super) async fn repair_forever(client: Client, features: NetworkFeatures) {
+    let mut namespace = watch_as(Api::<Namespace>::all(client.clone()), &format!("metadata.name={NAMESPACE}"), |_| ());
+    let (mut interval, mut last_missing) = (RECHECK_INTERVAL, Vec::new());
+    loop {
+        _ = tokio::time::timeout(interval, namespace.next()).await;
+        // An API server that is starting denies everything.
+        if !is_ready(&client).await || node_permissions::grant(&client, features).await.is_err() {
+            interval = RECHECK_INTERVAL_WHILE_MISSING;
+            continue;
         }
+        let Ok(missing) = all_missing(&client, actions(&[PUBLISH], ("", "")), features).await else { continue };
+        interval = if missing.is_empty() { RECHECK_INTERVAL } else { RECHECK_INTERVAL_WHILE_MISSING };
+        if missing != last_missing && missing.is_empty() {
+            tracing::info!("the scheduler and the nodes have their permissions again");
+        } else if missing != last_missing {
+            tracing::error!("{}. Until then, pods may be cut off", Error::MissingPermissions(missing.clone()));
+        }
+        last_missing = missing;
     }
-    Ok(None)
 }
 
 /// `own` is the namespace and name of the scheduler's ConfigMap and Lease.
-fn attributes(group: &str, resource: &str, verb: &str, scope: Scope, own: (&str, &str)) -> ResourceAttributes {
-    let (resource, subresource) = resource.split_once('/').map_or((resource, None), |(main, sub)| (main, Some(sub)));
-    let (namespace, name) = match scope {
-        Scope::ClusterWide => (None, None),
-        Scope::Namespace(namespace) => (Some(namespace), None),
-        Scope::OwnObject => (Some(own.0), Some(own.1)),
-        Scope::OwnNamespace => (Some(own.0), None),
+fn actions(rules: &[Rule], own: (&str, &str)) -> Vec<ResourceAttributes> {
+    let each_verb = |(group, resource, verbs, scope): Rule| {
+        let (namespace, name) = match scope {
+            Scope::ClusterWide => (None, None),
+            Scope::Namespace(namespace) => (Some(namespace), None),
+            Scope::OwnObject => (Some(own.0), Some(own.1)),
+            Scope::OwnNamespace => (Some(own.0), None),
+        };
+        verbs.iter().map(move |verb| ResourceAttributes {
+            name: name.map(str::to_owned),
+            ..action(group, resource, verb, namespace)
+        })
     };
-    let [group, resource, subresource, verb, namespace, name] =
-        [Some(group), Some(resource), subresource, Some(verb), namespace, name].map(|text| text.map(str::to_owned));
-    ResourceAttributes { group, resource, subresource, verb, namespace, name, ..ResourceAttributes::default() }
-}
-
-/// If the action is not allowed, describes it, as in `patch pods/status`.
-async fn denied_action(client: &Client, action: ResourceAttributes) -> kube::Result<Option<String>> {
-    let ResourceAttributes { verb, resource, subresource, name, namespace, .. } = &action;
-    let parts = [("", verb), (" ", resource), ("/", subresource), (" ", name), (" in ", namespace)];
-    let description = parts.iter().filter_map(|(prefix, text)| Some(format!("{prefix}{}", text.as_ref()?))).collect();
-    let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(action), non_resource_attributes: None };
-    let review = SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
-    let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await?;
-    Ok((!answer.status.is_some_and(|status| status.allowed)).then_some(description))
+    rules.iter().copied().flat_map(each_verb).collect()
 }
 
 #[cfg(test)]
@@ -229,6 +193,12 @@ mod tests {
         let answer = move |uri: Uri| async move {
             match asked.fetch_add(usize::from(uri.path() == "/readyz"), Ordering::Relaxed) {
                 ..2 => (StatusCode::FORBIDDEN, Json(json!({"kind": "Status", "status": "Failure", "code": 403}))),
+                _ if uri.path() == "/api/v1/namespaces" => {
+                    (StatusCode::OK, Json(json!({"metadata": {}, "items": [{}]})))
+                }
+                _ if uri.path().contains("/rbac.") => {
+                    (StatusCode::FORBIDDEN, Json(json!({"status": "Failure", "code": 403})))
+                }
                 _ => (StatusCode::OK, Json(json!({"spec": {}, "status": {"allowed": allowed}}))),
             }
         };
@@ -236,7 +206,8 @@ mod tests {
         let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
         mesolet_daemon::tls::install_provider();
-        check(&Connection::new(config).unwrap().client(Rate::UNLIMITED), "n", "f", false).await
+        let features = NetworkFeatures::new(&Default::default(), &Default::default());
+        check(&Connection::new(config).unwrap().client(Rate::UNLIMITED), "n", "f", features).await
     }
 
     #[tokio::test]

@@ -22,6 +22,9 @@ pub(crate) struct WriteFailed;
 pub(super) struct WorkQueue<K> {
     queue: VecDeque<K>,
     queued: BTreeSet<K>,
+    /// These go before `queue`. One that is in both is decided twice, which is harmless.
+    urgent: VecDeque<K>,
+    queued_urgent: BTreeSet<K>,
     in_flight: BTreeSet<K>,
     backoffs: BTreeMap<K, Backoff>,
     retries: Timers<K>,
@@ -29,8 +32,8 @@ pub(super) struct WorkQueue<K> {
 
 impl<K> Default for WorkQueue<K> {
     fn default() -> Self {
-        let (queued, in_flight) = (BTreeSet::new(), BTreeSet::new());
-        Self { queue: VecDeque::new(), queued, in_flight, backoffs: BTreeMap::new(), retries: Timers::default() }
+        let (queue, queued, urgent, queued_urgent, in_flight, backoffs, retries) = Default::default();
+        Self { queue, queued, urgent, queued_urgent, in_flight, backoffs, retries }
     }
 }
 
@@ -40,6 +43,23 @@ impl<K: Clone + Ord> WorkQueue<K> {
         if !self.in_flight.contains(key) && !self.retries.is_set(key) && self.queued.insert(key.clone()) {
             self.queue.push_back(key.clone());
         }
+    }
+
+    /// As [`Self::add`], but ahead of the keys added by that, and without waiting for a back-off to end.
+    pub(super) fn add_first(&mut self, key: &K) {
+        self.retries.cancel(key);
+        if !self.in_flight.contains(key) && self.queued_urgent.insert(key.clone()) {
+            self.urgent.push_back(key.clone());
+        }
+    }
+
+    /// How many keys wait, are in flight, or have failed.
+    pub(super) fn len(&self) -> usize {
+        self.queued.len() + self.queued_urgent.len() + self.in_flight.len() + self.retries.len()
+    }
+
+    pub(super) fn in_flight(&self) -> impl Iterator<Item = &K> {
+        self.in_flight.iter()
     }
 
     pub(super) fn is_in_flight(&self, key: &K) -> bool {
@@ -52,8 +72,13 @@ impl<K: Clone + Ord> WorkQueue<K> {
             self.add(&key);
         }
         while self.in_flight.len() < MAX_IN_FLIGHT {
-            let key = self.queue.pop_front()?;
-            self.queued.remove(&key);
+            let key = match self.urgent.pop_front() {
+                Some(key) => self.queued_urgent.take(&key)?,
+                None => self.queued.take(&self.queue.pop_front()?)?,
+            };
+            if self.in_flight.contains(&key) || self.retries.is_set(&key) {
+                continue;
+            }
             if let Some(write) = decide(&key) {
                 self.in_flight.insert(key.clone());
                 return Some((key, write));

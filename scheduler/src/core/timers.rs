@@ -41,6 +41,10 @@ impl<K: Clone + Ord> Timers<K> {
         self.by_key.contains_key(key)
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.by_key.len()
+    }
+
     pub(crate) fn next(&self) -> Option<Instant> {
         self.by_time.first().map(|(time, _)| *time)
     }

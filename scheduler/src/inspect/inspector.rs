@@ -80,7 +80,10 @@ impl Inspector {
 
     /// In the OpenMetrics text format. A standby has metrics too.
     pub async fn metrics(&self) -> Answer<String> {
-        match self.query(|state| state.controller.core.counts()).await {
+        let counts = |state: &LoopState| {
+            (state.controller.core.counts(), state.cluster.map(Cluster::record_counts).unwrap_or_default())
+        };
+        match self.query(counts).await {
             Err(Unavailable::NotLeading) => Ok(self.metrics.encode(None)),
             counts => Ok(self.metrics.encode(Some(counts?))),
         }
@@ -176,6 +179,6 @@ impl InspectorBackend {
 
     pub(crate) fn answer_query(&self, query: Query, controller: &ManifestController, cluster: Option<&Cluster>) {
         let (api_pods, nodes) = cluster.map(|cluster| (&cluster.pods, &cluster.nodes)).unzip();
-        query(&LoopState { controller, api_pods, nodes, history: &self.history, activity: &self.activity });
+        query(&LoopState { controller, cluster, api_pods, nodes, history: &self.history, activity: &self.activity });
     }
 }

@@ -10,6 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::cluster::RecordCounts;
 use crate::core::{Counts, Notice};
 use crate::driver::DriverError;
 
@@ -29,6 +30,8 @@ pub(super) struct Metrics {
     executors: Gauge,
     pending: Gauge,
     held_offers: Gauge,
+    pod_records: Gauge,
+    pending_pod_records: Gauge,
     tasks: ByLabel<Gauge>,
     subscriptions: Counter,
     pub(super) offers: Counter,
@@ -61,6 +64,8 @@ impl Metrics {
             executors: register(all, "executors", "Agents that run its executor"),
             pending: register(all, "pending_pods", "Pods that have no task"),
             held_offers: register(all, "held_offers", "Offers that it has not yet answered"),
+            pod_records: register(all, "pod_records", "Pod addresses that it has published to nodes"),
+            pending_pod_records: register(all, "pending_pod_records", "Pod addresses whose record waits to be written"),
             tasks: register(all, "tasks", "Live tasks, by state"),
             subscriptions: register(all, "subscriptions", "Times that it has subscribed"),
             offers: register(all, "offers", "Offers received"),
@@ -101,10 +106,13 @@ impl Metrics {
     }
 
     /// `counts` is `None` for a standby.
-    pub(super) fn encode(&self, counts: Option<Counts>) -> String {
+    pub(super) fn encode(&self, counts: Option<(Counts, RecordCounts)>) -> String {
         let registry = self.registry.lock().unwrap_or_else(PoisonError::into_inner);
         self.leader.set(counts.is_some().into());
-        let Counts { subscribed, agents, executors, pending, held_offers, tasks } = counts.unwrap_or_default();
+        let (Counts { subscribed, agents, executors, pending, held_offers, tasks }, records) =
+            counts.unwrap_or_default();
+        self.pod_records.set(records.published as i64);
+        self.pending_pod_records.set(records.pending as i64);
         self.subscribed.set(subscribed.into());
         self.agents.set(agents as i64);
         self.executors.set(executors as i64);

@@ -13,13 +13,14 @@ use mesolet_proto::v1::TaskState;
 
 use super::activity::{Activity, ActivitySeries};
 use super::history::{History, PodHistory};
-use crate::cluster::{NodeController, PodController};
+use crate::cluster::{Cluster, NodeController, PodController};
 use crate::core::{AgentOverview, PodState, TaskSize, TaskView, is_out_of_contact};
 use crate::manifests::ManifestController;
 
 /// What a query may read.
 pub(crate) struct LoopState<'a> {
     pub(super) controller: &'a ManifestController,
+    pub(super) cluster: Option<&'a Cluster>,
     pub(super) api_pods: Option<&'a PodController>,
     pub(super) nodes: Option<&'a NodeController>,
     pub(super) history: &'a History,

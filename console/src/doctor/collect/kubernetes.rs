@@ -19,8 +19,7 @@ pub(super) async fn collect(options: &ClusterCheck, path: &Path) -> Result<Obser
     let (url, client) = (config.cluster_url.clone(), Connection::new(config)?.client(Rate::UNLIMITED));
     let version = client.apiserver_version().await?.git_version;
     let missing_permissions =
-        missing_permissions(&client, &options.namespace, &options.framework_name, options.needs_kube_proxy_permissions)
-            .await;
+        missing_permissions(&client, &options.namespace, &options.framework_name, options.network_features).await;
     let review = Api::all(client.clone()).create(&PostParams::default(), &SelfSubjectReview::default()).await;
     let nodes = Api::<v1::Node>::all(client.clone()).list(&ListParams::default()).await;
     let node = |node: v1::Node| {

@@ -44,8 +44,6 @@ pub struct CertificateOptions {
     pub client_authorities: String,
     /// The lifetime to request for certificates. The signer may shorten it.
     pub lifetime: Duration,
-    /// Whether nodes need the permissions of kube-proxy too.
-    pub needs_kube_proxy_permissions: bool,
     pub agents: AgentAccess,
 }
 

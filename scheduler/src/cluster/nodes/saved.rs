@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Taint;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,12 @@ pub(crate) struct NodeSettings {
     pub(super) taints: Vec<Taint>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) labels: BTreeMap<String, String>,
+}
+
+impl NodeSettings {
+    pub(crate) fn pod_ranges(&self) -> Vec<IpNet> {
+        self.pod_cidrs.iter().filter_map(|text| text.parse().ok()).map(|range: IpNet| range.trunc()).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -126,7 +126,7 @@ impl ClusterFixture {
             executor_source: served("10.0.0.9:1"),
             kubeconfig: None,
             namespace: "kube-system".into(),
-            needs_kube_proxy_permissions: true,
+            network_features: mesolet_scheduler::NetworkFeatures::new(&Default::default(), &Default::default()),
             of_running_scheduler: false,
             probe: None,
         };

@@ -1,0 +1,223 @@
+//! Decides which records to write, from the pods, the Nodes and the records that exist. It does no I/O.
+//!
+//! Several frameworks may share an API server, so each record names its owner. A framework publishes for its own Nodes,
+//! and never for another framework's. For Nodes that no framework made, the first to publish a record keeps it for as
+//! long as it has Nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Instant;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_kubeapi::{Watched, is_older_version};
+
+use super::claims::{Claim, Claims, bounds};
+use super::ranges::{NodeRanges, Ranges};
+use super::record::{Published, RecordWrite, WriteOutcome};
+use crate::cluster::nodes::object::ObservedNode;
+use crate::cluster::work_queue::WorkQueue;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct RecordCounts {
+    pub(crate) published: usize,
+    /// Addresses whose record may be missing or out of date.
+    pub(crate) pending: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct RecordController {
+    /// The framework's ConfigMap, as `NAMESPACE/NAME`.
+    owner: String,
+    /// If false, it only removes the records that it owns.
+    publishes: bool,
+    ranges: Ranges,
+    claims: Claims,
+    published: BTreeMap<IpAddr, Published>,
+    /// Nothing is written until the Nodes, the pods and the records have all been listed.
+    has_nodes: bool,
+    has_pods: bool,
+    has_records: bool,
+    queue: WorkQueue<IpAddr>,
+    /// The watch reported on these while a write was in flight, so that write's answer may be the older news.
+    overtaken: BTreeSet<IpAddr>,
+    /// The API server refuses to update these. A stale record would let a relabelled pod in, so they are deleted.
+    refused: BTreeSet<IpAddr>,
+}
+
+impl RecordController {
+    pub(super) fn new(owner: String, publishes: bool) -> Self {
+        Self { owner, publishes, ..Self::default() }
+    }
+
+    pub(super) fn owner(&self) -> &str {
+        &self.owner
+    }
+
+    pub(crate) fn handle_pods(&mut self, event: &Watched<Pod>) {
+        let changed = match event {
+            Watched::Listed(pods) if self.publishes => self.claims.replace_all(pods),
+            Watched::Applied(pod) if self.publishes => self.claims.set(pod),
+            Watched::Deleted(pod) => self.claims.remove(pod),
+            _ => Vec::new(),
+        };
+        for address in &changed {
+            if self.has_pods { self.queue.add_first(address) } else { self.queue.add(address) }
+        }
+        self.has_pods |= matches!(event, Watched::Listed(_));
+    }
+
+    pub(crate) fn handle_nodes(&mut self, event: &Watched<Box<ObservedNode>>) {
+        let ranges_of = |node: &ObservedNode| {
+            let owner = node.config_map.clone().or(node.framework.clone());
+            (node.node.name.to_string(), Some(NodeRanges { ranges: node.settings.pod_ranges(), owner }))
+        };
+        let changes = match event {
+            Watched::Listed(nodes) => {
+                self.has_nodes = true;
+                let unlisted = self.ranges.names().map(|name| (name.clone(), None));
+                BTreeMap::from_iter(unlisted.chain(nodes.iter().map(|node| ranges_of(node))))
+            }
+            Watched::Applied(node) => BTreeMap::from([ranges_of(node)]),
+            Watched::Deleted(node) => BTreeMap::from([(node.node.name.to_string(), None)]),
+            Watched::Failed(_) => return,
+        };
+        let owners = Vec::from_iter(self.ranges.owners().cloned());
+        for (name, node) in changes {
+            for range in self.ranges.set(&name, node) {
+                let published = self.published.range(bounds(&range)).map(|(address, _)| *address);
+                self.claims.addresses_in(&range).chain(published).for_each(|address| self.queue.add(&address));
+            }
+        }
+        if !self.ranges.owners().eq(&owners) {
+            self.check_all();
+        }
+    }
+
+    /// A ConfigMap that is no record comes as `None`.
+    pub(super) fn handle_records(&mut self, event: Watched<Option<Published>>) {
+        let (record, exists) = match event {
+            Watched::Listed(records) => {
+                self.has_records = true;
+                self.published = records.into_iter().flatten().map(|record| (record.address, record)).collect();
+                self.overtaken.extend(self.queue.in_flight());
+                return self.check_all();
+            }
+            Watched::Applied(Some(record)) => (record, true),
+            Watched::Deleted(Some(record)) => (record, false),
+            _ => return,
+        };
+        let address = record.address;
+        if is_older_version(Some(&record.version), self.published.get(&address).map(|known| &*known.version)) {
+            return;
+        }
+        if self.queue.is_in_flight(&address) {
+            self.overtaken.insert(address);
+        }
+        self.store(address, exists.then_some(record));
+        self.queue.add(&address);
+    }
+
+    fn store(&mut self, address: IpAddr, record: Option<Published>) {
+        self.refused.remove(&address);
+        match record {
+            Some(record) => self.published.insert(address, record),
+            None => self.published.remove(&address),
+        };
+    }
+
+    fn check_all(&mut self) {
+        self.claims.addresses().chain(self.published.keys().copied()).for_each(|address| self.queue.add(&address));
+    }
+
+    pub(super) fn handle_written(&mut self, now: Instant, address: IpAddr, outcome: WriteOutcome) {
+        let (is_overtaken, succeeded) = (self.overtaken.remove(&address), outcome.is_success());
+        match outcome {
+            WriteOutcome::Stored(record) if !is_overtaken => self.store(address, Some(record)),
+            WriteOutcome::Deleted if !is_overtaken => self.store(address, None),
+            // If the deletion is refused too, the update is tried again.
+            WriteOutcome::Refused if !self.refused.remove(&address) && self.published.contains_key(&address) => {
+                self.refused.insert(address);
+            }
+            _ => {}
+        }
+        self.queue.done(now, &address, succeeded);
+        if succeeded {
+            // The pod may have changed during the write.
+            self.queue.add_first(&address);
+        }
+    }
+
+    /// The caller reports the end of each write with [`Self::handle_written`].
+    pub(super) fn poll_write(&mut self, now: Instant) -> Option<(IpAddr, RecordWrite)> {
+        if !(self.has_nodes && self.has_pods && self.has_records) {
+            return None;
+        }
+        let mut queue = std::mem::take(&mut self.queue);
+        let write = queue.next(now, |address| self.decide(*address));
+        self.queue = queue;
+        write
+    }
+
+    fn decide(&self, address: IpAddr) -> Option<RecordWrite> {
+        // A node writes its pods' statuses, so it could name any address.
+        let is_in_range = |claim: &Claim| {
+            self.ranges.get(&claim.node).is_some_and(|node| node.ranges.iter().any(|range| range.contains(&address)))
+        };
+        let holder = self.claims.holder(address, is_in_range);
+        let wanted = holder.filter(|claim| self.publishes_for(&claim.node)).map(|claim| &claim.content);
+        let Some(record) = self.published.get(&address) else {
+            return wanted.map(|content| RecordWrite::Put { content: content.clone(), version: None });
+        };
+        if !self.may_change(record) || holder.is_none() && self.awaits_node(record) {
+            return None;
+        }
+        let version = record.version.clone();
+        match wanted {
+            Some(content) if record.content == *content && self.owns(record) => None,
+            Some(content) if !record.is_immutable && !self.refused.contains(&address) => {
+                Some(RecordWrite::Put { content: content.clone(), version: Some(version) })
+            }
+            _ => Some(RecordWrite::Delete { version, has_finalizers: record.has_finalizers }),
+        }
+    }
+
+    fn publishes_for(&self, node: &str) -> bool {
+        match self.ranges.get(node).and_then(|node| node.owner.as_ref()) {
+            Some(owner) => *owner == self.owner,
+            None => self.ranges.has_nodes(&self.owner),
+        }
+    }
+
+    fn owns(&self, record: &Published) -> bool {
+        record.owner.as_deref() == Some(&self.owner)
+    }
+
+    fn may_change(&self, record: &Published) -> bool {
+        let is_abandoned = || {
+            let is_in_a_range = self.ranges.owners().any(|owner| self.ranges.is_in_range_of(owner, record.address));
+            !is_in_a_range && !record.owner.as_deref().is_some_and(|owner| self.ranges.has_nodes(owner))
+        };
+        self.owns(record)
+            || self.publishes
+                && self.ranges.has_nodes(&self.owner)
+                && (self.ranges.is_in_range_of(&self.owner, record.address) || is_abandoned())
+    }
+
+    /// A deleted Node is created again with its range, and its pods run on meanwhile. Their records stay while true.
+    fn awaits_node(&self, record: &Published) -> bool {
+        let holder = self.claims.holder(record.address, |claim| self.ranges.get(&claim.node).is_none());
+        holder.is_some_and(|claim| claim.content == record.content)
+    }
+
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        self.queue.next_retry()
+    }
+
+    pub(crate) fn counts(&self) -> RecordCounts {
+        let published = self.published.values().filter(|record| self.owns(record)).count();
+        RecordCounts { published, pending: self.queue.len() }
+    }
+}
+
+#[cfg(test)]
+mod tests;
