@@ -74,7 +74,7 @@ async fn serve(options: &Options, node: LocalNode, sources: sources::Sources) ->
     // The cluster network is opt-in: tools that set up a standalone node often bring their own, and kube-proxy.
     let network = (options.runtime.network.await_pod_cidr || options.proxy_kubeconfig.is_some()).then(|| {
         let proxy_kubeconfig = watch::channel(options.proxy_kubeconfig.clone()).1;
-        NetworkParts { options: options.network.clone(), proxy_kubeconfig, fetch_dir: None }
+        NetworkParts { options: options.network.clone(), proxy_kubeconfig, fetch_dir: None, starts_afresh: false }
     });
     let name = node.name.clone();
     let start = async {

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::process::ExitCode;
 
-use mesolet_config::NetworkPlugin;
+use mesolet_config::PodNetworkMode;
 use mesolet_contract::ExecutorOptions;
 
 use crate::checkpoint::Checkpoint;
@@ -24,11 +24,12 @@ pub fn run(
         options.node.container_logs_dir = options.node.root_dir.join("log/containers");
     }
     let network = &mut options.runtime.network;
-    // The runtime's default network gives every node the same pod addresses. So in a cluster the node waits for its
-    // Node's `podCIDR`, unless `--network-plugin=runtime` or `--pod-cidr` is given.
-    network.await_pod_cidr |= options.api_server.is_some()
-        && network.network_plugin != Some(NetworkPlugin::Runtime)
-        && network.pod_cidr.is_none();
+    // The runtime's default network gives every node the same pod addresses. So in a cluster a scheduler that names no
+    // network means mesolet's own, on the Node's `podCIDR`.
+    if options.api_server.is_some() {
+        network.pod_network = network.cluster_mode();
+        network.await_pod_cidr |= network.pod_network == Some(PodNetworkMode::Mesolet) && network.pod_cidr.is_none();
+    }
     mesolet_network::use_fetched_plugins(network, &environment.sandbox);
     let Some(role) = role else {
         let done = supervisor::run(&options, &environment, shutdown_fd)? == ChildExit::Done;

@@ -2,10 +2,13 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mesolet_config::ClusterNetworkOptions;
 use mesolet_network::NodeNetwork;
+use mesolet_network::cni::NodeState;
 use mesolet_podsource::{Source, Update};
+use mesolet_runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
@@ -16,6 +19,8 @@ use crate::worker::Message;
 use crate::{Error, LocalNode};
 
 const QUEUED_UPDATES: usize = 64;
+const NETWORK_GC_PERIOD: Duration = Duration::from_secs(5);
+
 pub struct NodeBuilder {
     pub kubelet: KubeletParts,
     pub server: Option<ServerParts>,
@@ -36,6 +41,8 @@ pub struct NetworkParts {
     pub proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
     /// The directory in which to look for a kube-proxy binary that the caller has fetched.
     pub fetch_dir: Option<PathBuf>,
+    /// Whether to undo an earlier incarnation's changes to the machine first.
+    pub starts_afresh: bool,
 }
 
 /// Dropping it leaves the pods running.
@@ -53,10 +60,12 @@ impl NodeBuilder {
         let (updates, queued) = mpsc::channel(QUEUED_UPDATES);
         let kubelet = Arc::new(Kubelet::start(self.kubelet, queued).await?);
         let mut services = JoinSet::new();
+        services.spawn(collect_network_garbage(kubelet.deps.runtime.clone()));
         if let Some(ServerParts { listener, tls }) = self.server {
             services.spawn(server::serve(kubelet.server.clone(), listener, tls, api.clone()));
         }
-        if let Some((NetworkParts { options, proxy_kubeconfig, fetch_dir }, api)) = self.network.zip(api) {
+        if let Some((NetworkParts { options, proxy_kubeconfig, fetch_dir, starts_afresh }, api)) = self.network.zip(api)
+        {
             let (former_pod_cidrs, ranges) = watch::channel(Vec::new());
             let deps = kubelet.deps.clone();
             let (node, runtime) = (deps.node.clone(), deps.runtime.clone());
@@ -74,11 +83,24 @@ impl NodeBuilder {
                 api,
                 proxy_kubeconfig,
                 former_pod_cidrs,
+                starts_afresh,
                 readiness: kubelet.deps.cluster.as_ref().map(|it| it.network_readiness.clone()).unwrap_or_default(),
             };
             services.spawn(async { match mesolet_network::run(network).await {} });
         }
         Ok(RunningNode { kubelet, updates, services })
+    }
+}
+
+async fn collect_network_garbage(runtime: Arc<dyn Runtime>) {
+    let mut last_error = None;
+    loop {
+        let error = runtime.collect_network_garbage(NodeState::Running).await.err().map(|error| error.to_string());
+        if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+            tracing::warn!("{error}");
+        }
+        last_error = error;
+        tokio::time::sleep(NETWORK_GC_PERIOD).await;
     }
 }
 

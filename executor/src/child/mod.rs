@@ -39,12 +39,14 @@ use crate::cluster::{ClusterClient, ClusterEvent};
 use crate::descriptors::{descriptor_path, take_descriptor};
 use crate::drain::DrainWatch;
 use crate::environment::Environment;
-use crate::handover::{self, ChildExit, Handover, message};
+use crate::handover::{self, ChildExit, Handover, UpgradeAttempt, message};
 use crate::output::Outputs;
 use crate::tasks::{Action, Event, ExtraTask, Now, ShutdownCause, Task, TaskPhase, TaskTable};
 use crate::upgrade::{ChildStatus, UpgradeDecision, Upgrades};
 use crate::{Error, cgroups, log_file, machine, warden};
 
+/// How long a child on trial waits for the runtime to say where its CNI configurations are.
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(3);
 /// Caps each sleep, because a deadline may be `Duration::MAX`, which would overflow a timer.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
@@ -105,6 +107,9 @@ pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover:
         socket.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let exit = runtime.block_on(async {
+            if handover.upgrade.as_ref().is_some_and(UpgradeAttempt::is_trial) {
+                check_pod_network(options).await?;
+            }
             let socket = UnixStream::from_std(socket)?;
             let ports = KubeletPorts::new(options, left_cgroups.is_ok());
             let child = Child::new(options, environment, handover, sweep_status, ports)?;
@@ -117,6 +122,16 @@ pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover:
         error!("{error}");
         ChildExit::NeedsCleanup
     })
+}
+
+/// Fails an upgrade that would make the Node not ready, and so have its pods evicted. The previous program carries on.
+async fn check_pod_network(options: &ExecutorOptions) -> Result<(), Error> {
+    let Some(mode) = options.runtime.network.pod_network else { return Ok(()) };
+    let conf_dir = match tokio::time::timeout(RUNTIME_TIMEOUT, mesolet_runtime::connect(&options.runtime)).await {
+        Ok(Ok(runtime)) => runtime.info().cni_conf_dir.clone(),
+        _ => options.runtime.network.conf_dir(),
+    };
+    mesolet_network::cni::check_takeover(mode, &conf_dir).map_err(|error| Error::Trial(error.to_string()))
 }
 
 /// Returns the terminal status of the sweep task.

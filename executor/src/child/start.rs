@@ -58,7 +58,9 @@ impl Child {
         let sandbox = Some(environment.sandbox.clone()).filter(|path| path.is_dir());
         let sandbox = sandbox.unwrap_or_else(|| format!("/proc/{}/fd/{}", std::process::id(), handover.sandbox).into());
         let (machine, start_gate) = (watch::Sender::new(MachineInfo::default()), watch::Sender::new(None));
-        let cluster = node.as_ref().map(|it| cluster::open(options, it.root_dir(), sandbox, start_gate.subscribe()));
+        let is_first = state.node_info.is_none() && pods.is_empty() && unrecoverable.is_empty();
+        let cluster =
+            node.as_ref().map(|it| cluster::open(options, it.root_dir(), sandbox, is_first, start_gate.subscribe()));
         let cluster = cluster.transpose().map_err(|it| set_fatal_error(format!("cannot make the node's key: {it}")));
         let (cluster, cluster_inputs) = cluster.ok().flatten().flatten().unzip();
         if !tasks.is_empty() {

@@ -46,6 +46,7 @@ pub(crate) fn open(
     options: &ExecutorOptions,
     root: &Path,
     sandbox: PathBuf,
+    is_first_child: bool,
     mut start_gate: watch::Receiver<Option<NodeNames>>,
 ) -> io::Result<Option<(ClusterClient, ClusterInputs)>> {
     let Some(api_server) = &options.api_server else { return Ok(None) };
@@ -59,7 +60,12 @@ pub(crate) fn open(
         kubelet_port: options.kubelet_port,
     };
     let proxy_kubeconfig = identity.proxy_kubeconfig.subscribe();
-    let network = NetworkParts { options: options.network.clone(), proxy_kubeconfig, fetch_dir: Some(sandbox) };
+    let network = NetworkParts {
+        options: options.network.clone(),
+        proxy_kubeconfig,
+        fetch_dir: Some(sandbox),
+        starts_afresh: is_first_child,
+    };
     let inputs = ClusterInputs { api, tls: identity.tls.subscribe(), network };
     let ((responses, received), (event_sender, events)) = (mpsc::channel(4), mpsc::channel(4));
     let (pod_sender, pods) = mpsc::channel(QUEUED_UPDATES);

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use mesolet_contract::ExecutorOptions;
 use mesolet_kubelet::{LocalNode, sweep};
+use mesolet_network::cni::{NodeState, orphans};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -29,6 +30,7 @@ use crate::{Error, cgroups, root};
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// Shorter than the next executor's wait for the lock. That executor removes whatever is left.
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// The libc crate lacks it.
 const F_SETSIG: libc::c_int = 10;
 
@@ -67,6 +69,9 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
         }
     }
     mesolet_network::clean_up(&LocalNode::network_dir(&options.node.root_dir));
+    if let Err(error) = remove_bridges(options) {
+        warn!("the node's bridge is left for the next executor: {error}");
+    }
     let with_path = |error| io::Error::other(format!("cannot clear {}: {error}", options.node.root_dir.display()));
     root::clean_up(options).map_err(with_path)?;
     // A pod's files can take minutes to remove. Neither the supervisor nor the next executor need wait for that.
@@ -98,6 +103,27 @@ pub(crate) fn sweep_pods(options: &ExecutorOptions, environment: &Environment) -
     let result = runtime.block_on(async { timeout(SWEEP_TIMEOUT, sweeps).await });
     runtime.shutdown_background();
     result.map_err(|_| io::Error::other(last_error))
+}
+
+fn remove_bridges(options: &ExecutorOptions) -> io::Result<()> {
+    if options.api_server.is_none() && options.runtime.network.pod_cidr.is_none() {
+        return Ok(());
+    }
+    let mut runtime_options = options.runtime.clone();
+    runtime_options.runtime = runtime_options.runtime.or(Checkpoint::runtime(&options.node.root_dir));
+    let remove = async {
+        match timeout(CONNECT_TIMEOUT, mesolet_runtime::connect(&runtime_options)).await {
+            Ok(Ok(runtime)) if runtime_options.network.uses_cni() => {
+                runtime.collect_network_garbage(NodeState::Ended).await.map_err(io::Error::other)
+            }
+            // Only the runtime can say whether it still needs the bridge's file.
+            _ => orphans::remove_all(None).await,
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async { timeout(2 * CONNECT_TIMEOUT, remove).await? });
+    runtime.shutdown_background();
+    result
 }
 
 /// Asks the kernel for SIGCONT whenever the supervisor writes or dies. A stopped warden thus wakes when it is

@@ -35,6 +35,7 @@ const RUNTIME_DOWN_THRESHOLD: Duration = Duration::from_secs(30);
 /// Upstream's words, which tools and people search for.
 const NETWORK_NOT_READY: &str =
     "container runtime network not ready: NetworkReady=false reason:NetworkPluginNotReady message:";
+const NETWORK_STATUS_TIMEOUT: Duration = RUNTIME_DOWN_THRESHOLD;
 const MAX_IMAGES: usize = 50;
 const MAX_NAMES_PER_IMAGE: usize = 5;
 
@@ -186,6 +187,7 @@ impl StatusWriter<'_> {
         loop {
             let reported = size(&self.state.machine.current());
             let node = watched.borrow_and_update().clone();
+            self.check_network().await;
             let network_changed = self.cluster.network_readiness.changed();
             if self.relisted.swap(false, Ordering::Relaxed) {
                 self.last_write = None;
@@ -201,14 +203,25 @@ impl StatusWriter<'_> {
             }
             last_error = error;
             let period = self.state.settings.current().api_client.node_status_update_frequency;
+            let is_settled = last_error.is_none() && self.cluster.network_readiness.problems().is_none();
             let resized = async { machine.wait_for(|now| size(now) != reported).await.is_ok() };
             tokio::select! {
-                () = sleep(if last_error.is_none() { period } else { RETRY_INTERVAL }) => {}
+                () = sleep(if is_settled { period } else { RETRY_INTERVAL }) => {}
                 Ok(()) = watched.changed() => {}
                 true = resized => {}
                 () = network_changed => {}
             }
         }
+    }
+
+    /// A runtime that is down leaves the last answer as it is.
+    async fn check_network(&self) {
+        let problem = match timeout(NETWORK_STATUS_TIMEOUT, self.state.runtime.network_problem()).await {
+            Ok(Ok(problem)) => problem,
+            Ok(Err(_)) => return,
+            Err(_) => Some(format!("the network gave no status in {} s", NETWORK_STATUS_TIMEOUT.as_secs())),
+        };
+        self.cluster.network_readiness.set("cni", problem);
     }
 
     async fn register(&self) -> kube::Result<()> {

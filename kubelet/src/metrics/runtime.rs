@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use ipnet::IpNet;
-use mesolet_network::cni::PodNetwork;
+use mesolet_network::cni::{NodeState, PodNetwork};
 use mesolet_pod::Bytes;
 use mesolet_runtime::{
     ContainerId, ContainerService, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, ImageService, Labels,
@@ -167,6 +167,14 @@ impl StreamService for MeasuredRuntime {
 impl PodNetwork for MeasuredRuntime {
     async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool, Box<dyn std::error::Error + Send + Sync>> {
         self.time("update_runtime_config", self.inner.set_pod_cidr(cidr)).await
+    }
+
+    async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
+        self.inner.network_problem().await
+    }
+
+    async fn collect_network_garbage(&self, node: NodeState) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        self.inner.collect_network_garbage(node).await
     }
 }
 

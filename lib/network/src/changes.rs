@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::masquerade::Masquerade;
+use crate::nft;
 use crate::peers::Peers;
-use crate::programs;
+use crate::proxy_rules::{self, ProxyStart};
 use crate::routes::Routes;
 
 const VERSION: u32 = 1;
@@ -22,6 +23,11 @@ pub(crate) struct Changes {
     version: u32,
     /// The kube-proxy program that was started.
     pub(crate) proxy: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) proxy_start: Option<ProxyStart>,
+    /// The owner tag of the nftables tables.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tables: Option<u16>,
     /// The owner tag of the routes and rules, and this node's pod CIDR.
     pub(crate) peering: Option<(u16, IpNet)>,
     /// The ranges that the bridge has had, the latest last.
@@ -68,24 +74,35 @@ pub(crate) async fn undo_peering(tag: u16, pods: IpNet) {
 /// Removes the routes and rules that [`crate::run`] made with this directory, kube-proxy's among them. It is for a
 /// node's final shutdown, once `run` has stopped. It blocks, and logs failures.
 pub fn clean_up(state_dir: &Path) {
-    let Some(changes) = Changes::read(state_dir) else { return };
-    let undo = async {
-        if let Some((tag, pods)) = changes.peering {
-            undo_peering(tag, pods).await;
-        }
-        if let Some(program) = &changes.proxy
-            && let Err(error) = programs::run(&program.to_string_lossy(), &["--cleanup"], "").await
-        {
-            warn!("kube-proxy's rules may be left: {error}");
-        }
-    };
+    if !state_dir.join(FILE).exists() {
+        return;
+    }
     // On a thread of its own, since the caller may be inside a tokio runtime.
     let run =
-        || tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| runtime.block_on(undo));
+        || tokio::runtime::Builder::new_current_thread().enable_all().build().map(|it| it.block_on(undo(state_dir)));
     match thread::scope(|scope| scope.spawn(run).join()) {
-        Ok(Ok(())) => _ = fs::remove_file(state_dir.join(FILE)),
+        Ok(Ok(())) => {}
         Ok(Err(error)) => warn!("cannot remove the node's routes and rules: {error}"),
         Err(panic) => std::panic::resume_unwind(panic),
+    }
+}
+
+/// The record stays if some of it could not be undone, for the next executor.
+pub(crate) async fn undo(state_dir: &Path) {
+    let Some(changes) = Changes::read(state_dir) else { return };
+    let mut outcome = Ok(());
+    if let Some((tag, pods)) = changes.peering {
+        undo_peering(tag, pods).await;
+    }
+    if let Some(tag) = changes.tables {
+        outcome = outcome.and(nft::remove_all(tag).await.map_err(io::Error::other));
+    }
+    if let Some(program) = &changes.proxy {
+        outcome = outcome.and(proxy_rules::remove(program, changes.proxy_start).await);
+    }
+    match outcome {
+        Ok(()) => _ = fs::remove_file(state_dir.join(FILE)),
+        Err(error) => warn!("some of the node's rules are left: {error}"),
     }
 }
 

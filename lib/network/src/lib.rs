@@ -11,6 +11,7 @@
 //! | `bridge_ports` | The port and the MAC address of each pod on the bridge. |
 //! | `conntrack` | Deletes tracked connections. |
 //! | `proxy` | Supervises kube-proxy, and rotates its log. |
+//! | `proxy_rules`, `iptables` | Remove kube-proxy's rules; remove any from an iptables table. |
 //! | `readiness` | [`Readiness`]: why the Node is not ready. |
 //! | `changes` | A record of the changes to the machine, for [`clean_up`]. |
 //! | `programs` | Finds and runs programs, installed on the node or fetched from the scheduler. |
@@ -22,6 +23,7 @@ mod changes;
 pub mod cni;
 mod conntrack;
 pub mod host_ports;
+mod iptables;
 mod masquerade;
 #[allow(dead_code, unused_imports)]
 mod nft;
@@ -30,6 +32,7 @@ mod peers;
 pub mod policy;
 mod programs;
 mod proxy;
+mod proxy_rules;
 mod readiness;
 mod routes;
 #[cfg(test)]

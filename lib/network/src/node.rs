@@ -47,6 +47,8 @@ pub struct NodeNetwork {
     /// Receives the bridge's earlier pod CIDRs. Other nodes cannot reach a pod that still has an address in one.
     pub former_pod_cidrs: watch::Sender<Vec<IpNet>>,
     pub readiness: Readiness,
+    /// No pod of the node runs yet, so whatever `state_dir` records was left by an earlier executor.
+    pub starts_afresh: bool,
 }
 
 /// Where this node's pods are.
@@ -60,6 +62,9 @@ enum PodLocation {
 
 /// Dropping the future stops kube-proxy, and leaves routes and rules as they are.
 pub async fn run(node: NodeNetwork) -> Infallible {
+    if node.starts_afresh {
+        crate::changes::undo(&node.state_dir).await;
+    }
     let pods = watch::Sender::new(PodLocation::Unknown);
     tokio::select! {
         never = follow_pod_cidr(&node, &pods) => never,

@@ -18,6 +18,7 @@ use tracing::{info, warn};
 
 use crate::changes::Changes;
 use crate::programs::{PROXY_PROGRAM, find_program, kill_with_parent, search_path};
+use crate::proxy_rules::ProxyStart;
 
 const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
 /// After a run this long, the backoff starts over.
@@ -90,7 +91,11 @@ impl Proxy<'_> {
             return Err(ProxyError::HealthPortTaken(port));
         }
         let program = self.find_program().ok_or(ProxyError::NotInstalled)?;
-        Changes::update(self.state_dir, |changes| changes.proxy = Some(program.clone()))?;
+        let start = ProxyStart::observe(port).await?;
+        Changes::update(self.state_dir, |changes| {
+            changes.proxy = Some(program.clone());
+            changes.proxy_start.get_or_insert(start).healthz_port = port;
+        })?;
         let mut child = self.spawn(&program)?;
         let log = self.fetch_dir.unwrap_or(self.state_dir).join("kube-proxy.log");
         info!("kube-proxy started; its log is {}", log.display());

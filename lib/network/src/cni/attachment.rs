@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::config::NetworkConfig;
 use super::error::{Error, Result};
-use super::plugins::{self, Invocation};
+use super::plugins::{self, Invocation, Plugins};
 use super::pod_annotations;
 use crate::host_ports::PortMapping;
 
@@ -53,6 +53,7 @@ pub async fn attach(network: NetworkConfig, bin_dirs: &[PathBuf], sandbox: Sandb
     );
     let mut capability_args = pod_annotations::capability_args(annotations)?;
     capability_args.retain(|name, _| network.plugins.iter().any(|plugin| plugins::has_capability(plugin, name)));
+    let network = Plugins(bin_dirs).choose_version(network).await;
     let request =
         Invocation { network, bin_dirs: bin_dirs.to_vec(), sandbox: id.to_owned(), args, ports, capability_args };
     request.check()?;

@@ -11,13 +11,13 @@ pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("--pod-cidr has no room for a gateway and a pod; give a wider range, such as 10.244.0.0/24")]
     PodCidrTooSmall,
-    #[error("--pod-cidr and --cni-conf-dir need --network-plugin cni; change it, or leave them out")]
+    #[error("--pod-cidr, --cni-conf-dir and --pod-network need --network-plugin cni; change it, or leave them out")]
     CniDisabled,
     #[error("the cluster gave this node the pod CIDR {assigned}, but --pod-cidr says {flag}; leave the flag out")]
     PodCidrConflict { assigned: IpNet, flag: IpNet },
     #[error(
         "network is not ready: this node has no pod CIDR yet; run kube-controller-manager with --allocate-node-cidrs, \
-         or install a CNI network"
+         or install a CNI network and give --pod-network cni"
     )]
     NoPodCidr,
     #[error(
@@ -25,6 +25,25 @@ pub enum Error {
          bridge on this machine"
     )]
     NoConfig(PathBuf),
+    #[error(
+        "--pod-cidr and --await-pod-cidr are for mesolet's own network; leave them out, or give --pod-network mesolet"
+    )]
+    RangeWithoutBridge,
+    #[error(
+        "pods belong on mesolet's own network, but {0} configures another, outside mesolet's policies; remove the \
+         file, or give the scheduler --pod-network cni and restart the node"
+    )]
+    ForeignConfig(PathBuf),
+    #[error(
+        "cni plugin not initialized: there is no CNI configuration in {0}; install the network, or give the scheduler \
+         --pod-network mesolet and restart the node"
+    )]
+    NotInstalled(PathBuf),
+    #[error(
+        "the node's pods are on mesolet's bridge, and --pod-network is cni; upgrade with --pod-network mesolet, and \
+         change the network afterwards"
+    )]
+    PodsOnBridge,
     #[error("{file} is not a CNI configuration: {cause}; correct or remove it")]
     InvalidConfig { file: PathBuf, cause: io::Error },
     #[error(
@@ -43,12 +62,14 @@ pub enum Error {
     )]
     PluginMissing { plugin: String, search_path: String },
     /// `cause` is usually the plugin's own message.
-    #[error("the CNI plugin {plugin} failed to {command} the pod: {cause}")]
-    PluginFailed { plugin: String, command: String, cause: String },
+    #[error("the CNI plugin {plugin} failed {action}: {cause}")]
+    PluginFailed { plugin: String, action: String, cause: String },
     #[error("the CNI network {network} gave the pod no address; check its \"ipam\"")]
     NoAddress { network: String },
     #[error("cannot {verb} {path}: {cause}")]
     File { verb: &'static str, path: PathBuf, cause: io::Error },
+    #[error("cannot remove the bridges that no pod uses: {0}")]
+    Orphans(io::Error),
     /// From `atomic_file`, whose errors name the path.
     #[error(transparent)]
     Write(io::Error),

@@ -1,35 +1,63 @@
 //! Connects the pods of one node, through CNI.
 //!
-//! A CRI runtime runs the plugins itself, so there mesolet only supplies a bridge if the operator has configured no
-//! network. For Docker it also runs the plugins.
+//! Pods are on mesolet's bridge or on the operator's network. `--pod-network` says which, and without it the node's
+//! files do. A CRI runtime runs the plugins itself, so there mesolet only supplies the bridge's file. For Docker it also
+//! runs the plugins.
 //!
 //! - `config`: the operator's configuration; `bridge`: mesolet's own network, and its addresses.
 //! - `plugins`: running plugins; `attachment`: adding a sandbox to a network, and the record from which that is undone.
+//! - `health`: `STATUS` and `GC`. `leases`: which nodes use a bridge; `orphans`: removing one that none uses.
 //! - `pod_annotations`: what plugins are told from a pod's annotations.
 
 pub mod attachment;
 mod bridge;
 pub mod config;
 mod error;
+pub mod health;
+mod leases;
+pub mod orphans;
 mod plugins;
 mod pod_annotations;
 
-use mesolet_config::NetworkOptions;
+use std::path::Path;
 
-pub use self::bridge::{Bridge, PodCidr, PodNetwork};
+use mesolet_config::{NetworkOptions, PodNetworkMode};
+
+pub use self::bridge::{Bridge, NodeState, PodCidr, PodNetwork};
 pub use self::error::Error;
+pub use self::leases::{bridge_name, is_bridge_name};
 
 /// Refuses flags that cannot work, and warns of flags that have no effect.
 pub fn validate(options: &NetworkOptions) -> Result<(), Error> {
-    if options.pod_cidr.is_some_and(|cidr| cidr.prefix_len() + 2 > cidr.max_prefix_len()) {
-        return Err(Error::PodCidrTooSmall);
-    }
-    if !options.uses_cni() && (options.pod_cidr.is_some() || options.cni_conf_dir.is_some()) {
-        return Err(Error::CniDisabled);
-    }
+    check_flags(options)?;
     let has_bridge = options.pod_cidr.is_some() || options.await_pod_cidr;
     if !has_bridge && (options.hairpin_mode.is_some() || options.network_plugin_mtu.is_some()) {
         tracing::warn!("--hairpin-mode and --network-plugin-mtu have no effect without a bridge on --pod-cidr");
     }
     Ok(())
+}
+
+/// Refuses flags that cannot work on any node.
+pub fn check_flags(options: &NetworkOptions) -> Result<(), Error> {
+    if options.pod_cidr.is_some_and(|cidr| cidr.prefix_len() + 2 > cidr.max_prefix_len()) {
+        return Err(Error::PodCidrTooSmall);
+    }
+    if !options.uses_cni()
+        && (options.pod_cidr.is_some() || options.cni_conf_dir.is_some() || options.pod_network.is_some())
+    {
+        return Err(Error::CniDisabled);
+    }
+    if options.pod_network == Some(PodNetworkMode::Cni) && (options.pod_cidr.is_some() || options.await_pod_cidr) {
+        return Err(Error::RangeWithoutBridge);
+    }
+    Ok(())
+}
+
+/// Whether a running node can take up `mode` with its pods staying on the network that they have.
+pub fn check_takeover(mode: PodNetworkMode, conf_dir: &Path) -> Result<(), Error> {
+    match (mode, config::files(conf_dir)?.into_iter().next()) {
+        (PodNetworkMode::Mesolet, Some(file)) => Err(Error::ForeignConfig(file)),
+        (PodNetworkMode::Cni, None) if leases::bridges().any(|bridge| leases::any(&bridge)) => Err(Error::PodsOnBridge),
+        _ => Ok(()),
+    }
 }

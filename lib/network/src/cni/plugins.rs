@@ -15,7 +15,7 @@ use super::error::{Error, Result};
 use crate::host_ports::PortMapping;
 use crate::programs;
 
-const INTERFACE: &str = "eth0";
+pub(super) const INTERFACE: &str = "eth0";
 const PLUGIN_DEADLINE: Duration = Duration::from_secs(60);
 
 /// One sandbox on one network. It is stored, because `DEL` must be given the same arguments as `ADD`.
@@ -55,27 +55,15 @@ impl Invocation {
 
     /// Finds a missing plugin before any plugin has run, so that there is nothing to undo.
     pub(super) fn check(&self) -> Result<()> {
-        self.network.plugins.iter().try_for_each(|plugin| self.program(plugin).map(drop))?;
+        Plugins(&self.bin_dirs).check_installed(&self.network)?;
         if !self.ports.is_empty() && !self.network.plugins.iter().any(maps_ports) {
             return Err(Error::NoPortMapping { network: self.network.name.clone() });
         }
         Ok(())
     }
 
-    fn program(&self, plugin: &PluginConfig) -> Result<PathBuf> {
-        let name = plugin_type(plugin);
-        let found = self.bin_dirs.iter().map(|dir| dir.join(name)).find(|path| !name.contains('/') && path.is_file());
-        found.ok_or_else(|| Error::PluginMissing { plugin: name.to_owned(), search_path: self.search_path() })
-    }
-
-    fn search_path(&self) -> String {
-        self.bin_dirs.iter().map(|dir| dir.to_string_lossy()).collect::<Vec<_>>().join(":")
-    }
-
     fn input(&self, plugin: &PluginConfig, previous: Option<&Value>) -> Value {
-        let mut input = Value::from(plugin.clone());
-        input["name"] = json!(self.network.name);
-        input["cniVersion"] = json!(self.network.cni_version);
+        let mut input = self.network.input(plugin);
         if let Some(previous) = previous {
             input["prevResult"] = previous.clone();
         }
@@ -97,16 +85,64 @@ impl Invocation {
     }
 
     async fn run(&self, verb: &str, plugin: &PluginConfig, netns: &str, previous: Option<&Value>) -> Result<Vec<u8>> {
-        let mut command = Command::new(self.program(plugin)?);
-        command.envs([
-            ("CNI_COMMAND", verb),
-            ("CNI_CONTAINERID", &self.sandbox),
+        let variables = [
+            ("CNI_CONTAINERID", &*self.sandbox),
             ("CNI_NETNS", netns),
             ("CNI_IFNAME", INTERFACE),
             ("CNI_ARGS", &self.args),
-            ("CNI_PATH", &self.search_path()),
-        ]);
-        let input = self.input(plugin, previous).to_string();
+        ];
+        Plugins(&self.bin_dirs).run(verb, plugin, &variables, &self.input(plugin, previous)).await
+    }
+}
+
+/// The plugins in these directories.
+pub(super) struct Plugins<'a>(pub(super) &'a [PathBuf]);
+
+impl Plugins<'_> {
+    pub(super) fn check_installed(&self, network: &NetworkConfig) -> Result<()> {
+        network.plugins.iter().try_for_each(|plugin| self.program(plugin).map(drop))
+    }
+
+    /// Of the versions that the network offers, takes the highest that all of its plugins have. If there is none, the
+    /// plugin that lacks the highest says so when it is run.
+    pub(super) async fn choose_version(&self, mut network: NetworkConfig) -> NetworkConfig {
+        let mut common = std::mem::take(&mut network.versions);
+        if common.len() < 2 {
+            return network;
+        }
+        for name in network.plugin_types() {
+            let (plugin, input) =
+                (Map::from_iter([("type".to_owned(), json!(name))]), json!({"cniVersion": network.cni_version}));
+            let Ok(output) = self.run("VERSION", &plugin, &[], &input).await else { continue };
+            let answer = serde_json::from_slice::<Value>(&output).unwrap_or_default();
+            if let Some(supported) = answer["supportedVersions"].as_array() {
+                common.retain(|version| supported.contains(&json!(version.to_string())));
+            }
+        }
+        network.cni_version = common.first().map_or(network.cni_version, ToString::to_string);
+        network
+    }
+
+    fn program(&self, plugin: &PluginConfig) -> Result<PathBuf> {
+        let name = plugin_type(plugin);
+        let found = self.0.iter().map(|dir| dir.join(name)).find(|path| !name.contains('/') && path.is_file());
+        found.ok_or_else(|| Error::PluginMissing { plugin: name.to_owned(), search_path: self.search_path() })
+    }
+
+    fn search_path(&self) -> String {
+        self.0.iter().map(|dir| dir.to_string_lossy()).collect::<Vec<_>>().join(":")
+    }
+
+    pub(super) async fn run(
+        &self,
+        verb: &str,
+        plugin: &PluginConfig,
+        variables: &[(&str, &str)],
+        input: &Value,
+    ) -> Result<Vec<u8>> {
+        let mut command = Command::new(self.program(plugin)?);
+        command.env("CNI_COMMAND", verb).env("CNI_PATH", self.search_path()).envs(variables.iter().copied());
+        let input = input.to_string();
         let run = programs::output(command.stdout(Stdio::piped()), &input);
         let cause = match tokio::time::timeout(PLUGIN_DEADLINE, run).await {
             Ok(Ok(output)) if output.status.success() => return Ok(output.stdout),
@@ -141,7 +177,11 @@ pub(super) fn has_capability(plugin: &PluginConfig, name: &str) -> bool {
 }
 
 fn plugin_failed(verb: &str, plugin: &PluginConfig, cause: &str) -> Error {
-    Error::PluginFailed { plugin: plugin_type(plugin).to_owned(), command: verb.to_owned(), cause: cause.to_owned() }
+    let action = match verb {
+        "ADD" | "DEL" => format!("to {verb} the pod"),
+        _ => format!("its {verb} call"),
+    };
+    Error::PluginFailed { plugin: plugin_type(plugin).to_owned(), action, cause: cause.to_owned() }
 }
 
 /// The pod's addresses in a result of any CNI version, IPv4 first.

@@ -40,6 +40,13 @@ impl DaemonStatus {
         self.loaded_cni_config.as_ref().is_none_or(|loaded| loaded.contains(&Value::from(text).to_string()))
     }
 
+    /// Whether one of the runtime's networks is a bridge of mesolet's. `None` if it does not report them.
+    pub(super) fn has_loaded_bridge(&self) -> Option<bool> {
+        let loaded: Value = serde_json::from_str(self.loaded_cni_config.as_ref()?).ok()?;
+        let mut names = loaded["Networks"].as_array()?.iter().filter_map(|network| network["Config"]["Name"].as_str());
+        Some(names.any(mesolet_network::cni::is_bridge_name))
+    }
+
     pub(super) fn cni_conf_dir(&self) -> Option<PathBuf> {
         non_empty(&self.config["cni"]["confDir"]).map(PathBuf::from)
     }

@@ -21,9 +21,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use ipnet::IpNet;
-use mesolet_config::{RuntimeKind, RuntimeOptions};
+use mesolet_config::{PodNetworkMode, RuntimeKind, RuntimeOptions};
 use mesolet_daemon::http::cause;
-use mesolet_network::cni::{PodCidr, PodNetwork};
+use mesolet_network::cni::{self, NodeState, PodCidr, PodNetwork};
 use mesolet_pod::Bytes;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -299,5 +299,25 @@ impl PodNetwork for Cri {
         let request = v1::UpdateRuntimeConfigRequest { runtime_config: Some(v1::RuntimeConfig { network_config }) };
         call("take the pod CIDR", self.connection.runtime().update_runtime_config(request)).await?;
         Ok(self.pod_cidr.assign(cidr, &self.info.cni_conf_dir).await?)
+    }
+
+    async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
+        let Some(mode) = self.pod_cidr.mode() else { return Ok(None) };
+        let runtime_error = match mode {
+            // The runtime has no network until the first pod installs the bridge.
+            PodNetworkMode::Mesolet => None,
+            PodNetworkMode::Cni => self.installed_network_problem(&DaemonStatus::read(&self.connection).await?),
+        };
+        Ok(self.pod_cidr.uses_installed(&self.info.cni_conf_dir).err().map(|error| error.to_string()).or(runtime_error))
+    }
+
+    async fn collect_network_garbage(&self, node: NodeState) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        let conf_dir = &self.info.cni_conf_dir;
+        // The runtime cannot remove a sandbox, not even a dead one, while it has no network.
+        let may_remove_file = async {
+            cni::config::files(conf_dir).is_ok_and(|files| !files.is_empty())
+                || self.connection.sandboxes(&Labels::new()).await.is_ok_and(|all| all.is_empty())
+        };
+        Ok(self.pod_cidr.remove_orphans(node, conf_dir, may_remove_file).await?)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use mesolet_network::cni::{self, Bridge, config};
+use mesolet_config::PodNetworkMode;
+use mesolet_network::cni::{self, Bridge};
 use mesolet_network::host_ports::{self, CLAIM_KEY};
 use tokio::time::Instant;
 
@@ -57,7 +58,40 @@ impl Cri {
             }
             Err(error) => return Err(error),
         };
-        self.sandbox(&id).await?.ok_or_else(|| Error::Failed(format!("the sandbox {id} was removed as it started")))
+        let sandbox = self.sandbox(&id).await?;
+        let sandbox = sandbox.ok_or_else(|| Error::Failed(format!("the sandbox {id} was removed as it started")))?;
+        if !spec.host_network
+            && let Err(error) = self.check_on_bridge(&sandbox).await
+        {
+            self.remove_sandbox(&id).await?;
+            return Err(error);
+        }
+        Ok(sandbox)
+    }
+
+    /// The runtime chooses the network, and another's file may have come since [`Self::ensure_network`].
+    async fn check_on_bridge(&self, sandbox: &SandboxStatus) -> Result<()> {
+        if self.pod_cidr.mode() != Some(PodNetworkMode::Mesolet) {
+            return Ok(());
+        }
+        self.pod_cidr.uses_installed(&self.info.cni_conf_dir)?;
+        let bridge = self.pod_cidr.bridge().await?;
+        match sandbox.ips.iter().find(|ip| bridge.as_ref().is_none_or(|bridge| !bridge.contains(**ip))) {
+            Some(ip) => Err(Error::Failed(format!(
+                "the runtime gave the pod {ip}, which is not on mesolet's network; if it reads CNI configurations \
+                 elsewhere than in {}, give --cni-conf-dir",
+                self.info.cni_conf_dir.display()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Why the runtime would not put a new pod on the operator's network.
+    pub(super) fn installed_network_problem(&self, status: &DaemonStatus) -> Option<String> {
+        let conf_dir = &self.info.cni_conf_dir;
+        let on_bridge = status.has_loaded_bridge().unwrap_or_else(|| Bridge::is_installed(conf_dir));
+        let stale = || format!("the runtime still has mesolet's bridge, from {}", conf_dir.display());
+        status.network_error.clone().or_else(|| on_bridge.then(stale))
     }
 
     /// containerd keeps a sandbox whose network it could neither set up nor take down.
@@ -89,17 +123,20 @@ impl Cri {
         let conf_dir = &self.info.cni_conf_dir;
         let no_config = || Error::from(cni::Error::NoConfig(conf_dir.clone()));
         let mut error = status.network_error.clone();
-        let has_config = !config::files(conf_dir)?.is_empty();
+        let has_config = self.pod_cidr.uses_installed(conf_dir)?;
+        if self.pod_cidr.mode() == Some(PodNetworkMode::Cni) {
+            error = self.installed_network_problem(status);
+        }
         let bridge = if has_config { None } else { self.pod_cidr.bridge().await? };
         // The runtime may not have noticed yet that its last configuration is gone.
         if status.cni_conf_dir().is_some() && !has_config && bridge.is_none() && !Bridge::is_installed(conf_dir) {
             return Err(no_config());
         }
         if let Some(bridge) = &bridge {
+            bridge.open_firewall().await;
             let guard = self.setup_lock.lock().await;
             let text = bridge.install(conf_dir)?;
             drop(guard);
-            bridge.open_firewall().await;
             let mut loaded = status.has_loaded(&text);
             let deadline = Instant::now() + CNI_RELOAD_TIMEOUT;
             while (error.is_some() || !loaded) && Instant::now() < deadline {
@@ -107,6 +144,7 @@ impl Cri {
                 let status = DaemonStatus::read(&self.connection).await?;
                 (loaded, error) = (status.has_loaded(&text), status.network_error);
             }
+            error = error.or_else(|| (!loaded).then(|| "the runtime has not loaded mesolet's bridge".to_owned()));
         }
         let Some(error) = error else { return Ok(()) };
         if !has_config && bridge.is_none() {

@@ -26,21 +26,26 @@ mod system;
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bollard::models::SystemInfoCgroupDriverEnum;
 use ipnet::IpNet;
 use mesolet_config::{RuntimeKind, RuntimeOptions};
-use mesolet_network::cni::{PodCidr, PodNetwork};
+use mesolet_network::cni::health::{self, GarbageCollection};
+use mesolet_network::cni::{NodeState, PodCidr, PodNetwork};
 
 pub(crate) use self::client::connect;
+use crate::deadline::{DEADLINE, with_deadline};
 use crate::features::FeatureCache;
 use crate::pause::PAUSE;
 use crate::starter::Starter;
 use crate::{
-    CgroupDriver, ContainerId, Error, Result, Runtime, RuntimeCapability, RuntimeFeatures, RuntimeInfo, SandboxId,
-    daemon,
+    CgroupDriver, ContainerId, Error, Labels, Result, Runtime, RuntimeCapability, RuntimeFeatures, RuntimeInfo,
+    SandboxId, daemon,
 };
+
+const CNI_GC_PERIOD: Duration = Duration::from_mins(10);
 
 pub(crate) struct Docker {
     api: bollard::Docker,
@@ -55,6 +60,7 @@ pub(crate) struct Docker {
     setup_lock: tokio::sync::Mutex<()>,
     /// `None` if pods are on Docker's own bridge.
     cni: Option<PodCidr>,
+    last_cni_gc: Locked<Option<Instant>>,
     /// The state directory of each sandbox on a CNI network, for when Docker no longer knows the sandbox.
     attached: Locked<HashMap<SandboxId, PathBuf>>,
     relays: logs::Relays,
@@ -105,6 +111,7 @@ impl Docker {
             infra_image: options.pod_infra_container_image.clone(),
             setup_lock: Default::default(),
             cni: options.network.uses_cni().then(|| PodCidr::new(&options.network)),
+            last_cni_gc: Locked::default(),
             attached: Locked::default(),
             start_errors: Locked::default(),
             oversized_images: Locked::default(),
@@ -127,5 +134,33 @@ impl PodNetwork for Docker {
     async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool, Box<dyn std::error::Error + Send + Sync>> {
         let Some(cni) = &self.cni else { return Ok(false) };
         Ok(cni.assign(cidr, &self.info.cni_conf_dir).await?)
+    }
+
+    async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
+        let Some(cni) = &self.cni else { return Ok(None) };
+        let RuntimeInfo { cni_conf_dir, cni_bin_dirs, .. } = &self.info;
+        let status = match cni.uses_installed(cni_conf_dir) {
+            Ok(true) => health::status(cni_conf_dir, cni_bin_dirs).await,
+            other => other.map(drop),
+        };
+        Ok(status.err().map(|error| error.to_string()))
+    }
+
+    async fn collect_network_garbage(&self, node: NodeState) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        let Some(cni) = &self.cni else { return Ok(()) };
+        let RuntimeInfo { cni_conf_dir, cni_bin_dirs, .. } = &self.info;
+        // A file of the bridge is a CRI runtime's.
+        cni.remove_orphans(node, cni_conf_dir, async { false }).await?;
+        let is_due = self.last_cni_gc.lock().is_none_or(|time| time.elapsed() >= CNI_GC_PERIOD);
+        if is_due && cni.uses_installed(cni_conf_dir).is_ok_and(|is_used| is_used) {
+            *self.last_cni_gc.lock() = Some(Instant::now());
+            if let Some(gc) = GarbageCollection::begin(cni_conf_dir, cni_bin_dirs).await? {
+                // Every container, since other nodes on this Docker have their sandboxes on the same network.
+                let containers =
+                    with_deadline(DEADLINE, "list containers", self.summaries(&Labels::new(), true)).await?;
+                gc.run(containers.into_iter().filter_map(|container| container.id)).await?;
+            }
+        }
+        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use ipnet::IpNet;
-use mesolet_network::cni::PodNetwork;
+use mesolet_network::cni::{NodeState, PodNetwork};
 use mesolet_pod::Bytes;
 use tokio_stream::wrappers::BroadcastStream;
 
@@ -202,6 +202,14 @@ impl ContainerService for FakeRuntime {
 impl PodNetwork for FakeRuntime {
     async fn set_pod_cidr(&self, _: IpNet) -> Result<bool, Box<dyn std::error::Error + Send + Sync>> {
         Ok(false)
+    }
+
+    async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
+        Ok(None)
+    }
+
+    async fn collect_network_garbage(&self, _: NodeState) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        Ok(())
     }
 }
 
