@@ -1,18 +1,18 @@
 //! One of a cluster's hosts, seen from outside: its processes, files, runtime and firewall.
 
-use std::fs::{self, File};
+use std::fs;
 use std::net::TcpListener;
 use std::path::PathBuf;
-use std::thread;
 
-use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
 use crate::cluster::Cluster;
 use crate::http;
 use crate::machine::Machine;
+use crate::pod_network::NetworkNamespace;
 use crate::runtime::Runtime;
 use crate::system::{ProcessInfo, all_pids};
+use crate::wait::wait_for;
 
 const POD_UID: &str = "io.kubernetes.pod.uid";
 
@@ -59,12 +59,20 @@ impl ClusterHost<'_> {
 
     /// Does `work` on a thread in the host's network namespace.
     pub fn in_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let namespace = File::open(format!("/proc/{}/ns/net", self.init)).unwrap();
-        let inside = || {
-            setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
-            work()
-        };
-        thread::scope(|scope| scope.spawn(inside).join()).unwrap()
+        self.network().enter(work)
+    }
+
+    pub fn network(&self) -> NetworkNamespace {
+        NetworkNamespace::of_process(self.init).unwrap()
+    }
+
+    /// The executor's child, once there is just one.
+    #[track_caller]
+    pub fn child(&self) -> ProcessInfo {
+        wait_for("the executor's child", || {
+            let children = self.processes().into_iter().filter(|process| process.has_arg("--role=child"));
+            <[ProcessInfo; 1]>::try_from(Vec::from_iter(children)).map(|[child]| child)
+        })
     }
 
     /// Drops the arriving packets that match an nftables expression. As on a broken link, no sender is told.

@@ -18,6 +18,7 @@
 //! | `control_plane` | etcd, an API server and its controllers. |
 //! | `kubectl`, `objects`, `api` | Clients of an API server. |
 //! | `cluster`, `host` | A whole cluster, by `mesolet local up`, and one of its hosts. |
+//! | `pod_network` | Sockets inside a pod's or a host's network namespace. |
 //! | `image`, `registry`, `registry_proxy` | The test image, a registry with variants of it, and stalled downloads. |
 //! | [`http`], `wait`, `system`, `settings` | Plain requests, polling, `/proc`, and the environment variables. |
 
@@ -40,6 +41,7 @@ mod machine;
 mod mesos;
 mod namespaces;
 mod objects;
+mod pod_network;
 mod process;
 mod real_mesos;
 mod real_mesos_profile;
@@ -64,6 +66,7 @@ pub use machine::Machine;
 pub use mesos::Mesos;
 pub use namespaces::{NODE_IP, NODE_NAME};
 pub use nix::sys::signal::Signal;
+pub use pod_network::NetworkNamespace;
 pub use process::{Output, Process};
 pub use real_mesos::{PRINCIPAL, READER, RealMesos, SECRET};
 pub use real_mesos_profile::Profile;
