@@ -6,6 +6,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, ValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use mesolet_config::{Flag, KubeletConfig, NodeOptions, RuntimeOptions, Settings};
+use mesolet_contract::mesos_access::MesosAccessOptions;
 use mesolet_contract::{ExecutorOptions, NodeConfig};
 
 /// The settings of the nodes, for a command that hands them to its executors.
@@ -18,12 +19,14 @@ pub(crate) struct NodeFlags {
     node: Flags<NodeOptions>,
     #[command(flatten)]
     kubelet: Flags<KubeletConfig>,
+    #[command(flatten)]
+    mesos_access: Flags<MesosAccessOptions>,
 }
 
 impl NodeFlags {
     pub(crate) fn config(&self) -> NodeConfig {
-        let (node, runtime) = (self.node.clone(), self.runtime.clone());
-        let executor = ExecutorOptions { node, runtime, ..ExecutorOptions::default() };
+        let (node, runtime, mesos_access) = (self.node.clone(), self.runtime.clone(), self.mesos_access.clone());
+        let executor = ExecutorOptions { node, runtime, mesos_access, ..ExecutorOptions::default() };
         NodeConfig { executor, kubelet: self.kubelet.clone(), json_logs: false }
     }
 }
@@ -132,7 +135,8 @@ mod tests {
             --network-plugin=cni --cni-conf-dir=/e --cni-bin-dir=/a --cni-bin-dir=/b --pod-cidr=10.1.0.0/24 \
             --await-pod-cidr --hairpin-mode=none --network-plugin-mtu=1400 --run-proxy=false --proxy-path=/p \
             --proxy-mode=nftables --proxy-healthz-port=1 --proxy-logv=2 --proxy-arg=--a=b,c --conntrack-max-per-core=3 \
-            --conntrack-tcp-timeout-established=4h --conntrack-tcp-timeout-close-wait=5m --install-routes=false";
+            --conntrack-tcp-timeout-established=4h --conntrack-tcp-timeout-close-wait=5m --install-routes=false \
+            --close-mesos=false --mesos-ports=1,2 --mesos-access-namespaces=a --mesos-access-namespaces=b";
         for args in [args, "--sweep --hostname-override=n"] {
             let config = NodeConfig { executor: parse::<Flags<_>>(args).0, ..NodeConfig::default() };
             assert_eq!(config.executor_args(), Vec::from_iter(args.split_whitespace()));

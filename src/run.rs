@@ -136,6 +136,8 @@ async fn with_mesos(mut options: Options, pods: Vec<PodBundle>) -> anyhow::Resul
         return run_pods(options, config, masters, pods, stop_mode, stop_requests).await;
     }
     options.framework.for_local_mesos()?;
+    // The embedded Mesos listens on loopback, and refuses containers.
+    config.executor.mesos_access.close_mesos = false;
     config.kubelet.images.docker_config = config.kubelet.images.docker_config.or_else(own_docker_config);
     make_paths_absolute(&mut config)?;
     let node_dir = config.executor.node.root_dir.clone();

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use mesolet_config::{InvalidValue, KubeletConfig, NodeOptions, RuntimeOptions, Settings};
+use mesolet_config::{Endpoints, InvalidValue, KubeletConfig, NodeOptions, RuntimeOptions, Settings};
 use serde::{Deserialize, Serialize};
 
 use crate::{ExecutorOptions, NodeConfig};
@@ -24,6 +24,10 @@ pub struct EncodedKubeletConfig {
     pub generation: u64,
     /// By flag name, without the leading dashes.
     pub flags: BTreeMap<String, String>,
+    /// Where the scheduler has found Mesos, besides at `--mesos-ports`. Unlike the flags, it may change within a
+    /// generation, and a change needs no new child.
+    #[serde(default, rename = "mesosEndpoints", skip_serializing_if = "Endpoints::is_empty")]
+    pub mesos_endpoints: Endpoints,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +42,7 @@ impl EncodedKubeletConfig {
     pub fn encode(generation: u64, config: &KubeletConfig) -> Self {
         let mut config = config.clone();
         let flags = changed_flags(&mut config).map(|flag| (flag.name.clone(), flag.values().join(",")));
-        Self { generation, flags: flags.collect() }
+        Self { generation, flags: flags.collect(), ..Self::default() }
     }
 
     /// Also returns the names that this program does not know, which may come from a newer scheduler.
@@ -175,7 +179,11 @@ mod tests {
             ("pod-max-pids", "-1"),
             ("resolv-conf", ""),
         ];
-        let sent = EncodedKubeletConfig { generation: 3, flags: flags.map(|(a, b)| (a.into(), b.into())).into() };
+        let sent = EncodedKubeletConfig {
+            generation: 3,
+            flags: flags.map(|(a, b)| (a.into(), b.into())).into(),
+            ..<_>::default()
+        };
         let (config, unknown) = sent.decode().unwrap();
         assert_eq!((EncodedKubeletConfig::encode(3, &config), unknown.len()), (sent.clone(), 0));
     }

@@ -13,6 +13,7 @@
 //! | [`agent_flags`] | the agent | The flags under which the executor cannot work. |
 //! | `program` | scheduler | The executor's `CommandInfo`, which checks the hash of what the agent fetched. |
 //! | `node_config`, `flags` | scheduler | A node's settings, and their form on the wire. |
+//! | [`mesos_access`] | scheduler | Which pods may connect to Mesos. |
 //! | `message` | both | Framework messages: pod updates, upgrade requests, and their responses. |
 //! | [`digest`] | both | The SHA-256 that identifies a binary. |
 //! | [`start`] | scheduler | The task that gives a node its kubelet. |
@@ -35,6 +36,7 @@ mod executor;
 pub mod extra;
 mod flags;
 pub mod identity;
+pub mod mesos_access;
 mod message;
 mod node_config;
 pub mod output;

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use mesolet_config::{ClusterNetworkOptions, KubeletConfig, NodeOptions, RuntimeOptions, settings};
 
+use crate::mesos_access::MesosAccessOptions;
+
 /// Upstream's port, which Prometheus and others dial without asking the Node.
 pub const DEFAULT_KUBELET_PORT: u16 = 10250;
 
@@ -48,5 +50,6 @@ settings! {
         node: NodeOptions,
         runtime: RuntimeOptions,
         network: ClusterNetworkOptions,
+        mesos_access: MesosAccessOptions,
     }
 }

@@ -144,6 +144,9 @@ impl Service {
             cluster =
                 Some(Cluster::start(options, network, config_map, master, missing_acls, &journal, &mut core).await?);
         }
+        if let Some(cluster) = &mut cluster {
+            cluster.publish_mesos_endpoints(driver.mesos_endpoints());
+        }
         let mut controller = ManifestController::new(Instant::now(), core, journal);
 
         // Read each source's snapshot before any event from Mesos: what a task's end means depends on its manifest.

@@ -46,7 +46,7 @@ mod tests {
     fn the_newest_valid_generation_wins_and_an_unknown_name_does_not_spoil_it() {
         let sent = |generation, pods: &str| {
             let flags = [("max-pods", pods), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into()));
-            EncodedKubeletConfig { generation, flags: flags.into() }
+            EncodedKubeletConfig { generation, flags: flags.into(), ..<_>::default() }
         };
         let mut kubelet_settings = CurrentSettings::default();
         kubelet_settings.apply(&sent(2, "22")).unwrap();

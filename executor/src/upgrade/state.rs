@@ -128,7 +128,7 @@ impl UpgradeStateMachine {
         } else if status.not_ready_reason.is_some() {
             return response(UpgradeState::Blocked, status.not_ready_reason);
         }
-        let former_settings = EncodedKubeletConfig { generation, flags: startup_flags };
+        let former_settings = EncodedKubeletConfig { generation, flags: startup_flags, ..settings.clone() };
         let upgrade =
             PendingUpgrade { fetched: needs_fetch, args: flags.args, timeout_seconds, settings, former_settings };
         self.phase = match needs_fetch {

@@ -16,7 +16,7 @@ struct Fixture {
 }
 
 fn settings(generation: u64, max_pods: &str) -> EncodedKubeletConfig {
-    EncodedKubeletConfig { generation, flags: [("max-pods".into(), max_pods.into())].into() }
+    EncodedKubeletConfig { generation, flags: [("max-pods".into(), max_pods.into())].into(), ..<_>::default() }
 }
 
 fn release(generation: u64, sha256: &str) -> Release {

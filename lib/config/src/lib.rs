@@ -4,13 +4,14 @@
 //! |---|---|
 //! | `kubelet` | [`KubeletConfig`]: the settings that a scheduler can change under running pods. |
 //! | `node`, `network` | The options that an executor gets on its command line. |
-//! | `eviction`, `source` | Types of values: eviction signals with their thresholds, and pod sources. |
+//! | `endpoints`, `eviction`, `source` | Types of values: ports and addresses, eviction signals with their thresholds, and pod sources. |
 //! | `flag` | [`settings!`], which declares a struct of settings, and [`Flag`], which describes one of its fields. |
 //! | `value` | How each type is written as text. |
 //!
 //! To add a setting, add a field to one of the structs. The binary then has the flag, and a scheduler sends it to its
 //! executors. The executor's own options are declared in the same way, in `contract/src/node_config.rs`.
 
+mod endpoints;
 mod eviction;
 mod flag;
 mod kubelet;
@@ -19,6 +20,7 @@ mod node;
 mod source;
 mod value;
 
+pub use endpoints::{Endpoints, Ports};
 pub use eviction::{Amount, GracePeriods, MinimumReclaim, Signal, Thresholds};
 pub use flag::{Flag, Settings};
 pub use kubelet::{

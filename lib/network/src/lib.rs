@@ -9,6 +9,8 @@
 //! | `routes` | Routes to the other nodes' pods. |
 //! | `masquerade` | Keeps the source address of traffic between pods. |
 //! | `bridge_ports` | The port and the MAC address of each pod on the bridge. |
+//! | `spoofing` | The rules by which a pod sends only from its own address. |
+//! | [`protected`] | The endpoints outside the pod network that are closed to pods. |
 //! | `conntrack` | Deletes tracked connections. |
 //! | `proxy` | Supervises kube-proxy, and rotates its log. |
 //! | `proxy_rules`, `iptables` | Remove kube-proxy's rules; remove any from an iptables table. |
@@ -31,10 +33,12 @@ mod node;
 mod peers;
 pub mod policy;
 mod programs;
+pub mod protected;
 mod proxy;
 mod proxy_rules;
 mod readiness;
 mod routes;
+mod spoofing;
 #[cfg(test)]
 mod test_bridge;
 

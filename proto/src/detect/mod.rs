@@ -2,17 +2,23 @@
 
 mod zookeeper;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
+use futures::future::join_all;
 use url::Url;
 
 use self::zookeeper::{Ensemble, LookupError};
 use crate::v1::{self, MasterInfo};
 
 const DEFAULT_MASTER_PORT: u16 = 5050;
+const DNS_TIMEOUT: Duration = Duration::from_secs(5);
+/// The most that are read from ZooKeeper.
+const MAX_MASTERS: usize = 64;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -119,7 +125,36 @@ struct LeaderCache {
     leader: Option<Endpoint>,
 }
 
+/// Where the masters and their ZooKeeper servers listen.
+#[derive(Debug, PartialEq, Eq)]
+pub struct MasterAddresses {
+    pub addresses: BTreeSet<SocketAddr>,
+    /// False if a name did not resolve, or ZooKeeper did not answer.
+    pub is_complete: bool,
+}
+
 impl Masters {
+    /// Every address of every name, and every master that is registered in ZooKeeper.
+    pub async fn addresses(&self) -> MasterAddresses {
+        let (names, registered) = match &*self.discovery {
+            Discovery::Listed(listed) => {
+                let name = |Endpoint(url): &Endpoint| Some(format!("{}:{}", url.host()?, url.port_or_known_default()?));
+                (listed.iter().filter_map(name).collect(), Some(Vec::new()))
+            }
+            Discovery::ZooKeeper(ensemble) => (ensemble.servers().to_vec(), ensemble.masters(MAX_MASTERS).await.ok()),
+        };
+        let resolve = |name| tokio::time::timeout(DNS_TIMEOUT, tokio::net::lookup_host(name));
+        let addresses = registered.iter().flatten().filter_map(MasterInfo::socket_address).collect();
+        let mut found = MasterAddresses { addresses, is_complete: registered.is_some() };
+        for resolved in join_all(names.into_iter().map(resolve)).await {
+            match resolved {
+                Ok(Ok(addresses)) => found.addresses.extend(addresses),
+                _ => found.is_complete = false,
+            }
+        }
+        found
+    }
+
     /// The last known leader, or else the next master to ask. `tls` is needed because ZooKeeper does not give a scheme.
     pub(crate) async fn locate(&self, tls: bool) -> Result<Endpoint, LookupError> {
         let LeaderCache { index, leader } = self.cache().clone();
@@ -171,6 +206,15 @@ impl Masters {
 
     fn new(discovery: Discovery) -> Self {
         Self { discovery: Arc::new(discovery), cache: Arc::default() }
+    }
+}
+
+impl MasterInfo {
+    pub fn socket_address(&self) -> Option<SocketAddr> {
+        // The older field is in network order.
+        let ip = self.address.as_ref().and_then(|address| address.ip.as_ref()?.parse().ok());
+        let port = self.address.as_ref().map_or(self.port.cast_signed(), |address| address.port);
+        Some(SocketAddr::new(ip.unwrap_or(IpAddr::from(self.ip.to_le_bytes())), port.try_into().ok()?))
     }
 }
 

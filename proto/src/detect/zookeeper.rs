@@ -76,30 +76,42 @@ impl Ensemble {
         self.servers.iter().filter_map(|server| server.rsplit_once(':')?.1.parse().ok()).collect()
     }
 
+    pub(super) fn servers(&self) -> &[String] {
+        &self.servers
+    }
+
     pub(super) async fn leader(&self) -> Result<MasterInfo, LookupError> {
+        self.masters(1).await?.pop().ok_or_else(|| LookupError::NoMaster { path: self.path.clone() })
+    }
+
+    /// The leader, and then those that would succeed it.
+    pub(super) async fn masters(&self, limit: usize) -> Result<Vec<MasterInfo>, LookupError> {
         let mut failures = Vec::new();
         for server in &self.servers {
-            match tokio::time::timeout(SERVER_TIMEOUT, self.ask(server)).await.unwrap_or(Err(ServerError::Timeout)) {
-                Ok(leader) => return leader.ok_or_else(|| LookupError::NoMaster { path: self.path.clone() }),
+            match tokio::time::timeout(SERVER_TIMEOUT, self.ask(server, limit))
+                .await
+                .unwrap_or(Err(ServerError::Timeout))
+            {
+                Ok(masters) => return Ok(masters),
                 Err(error) => failures.push((server.clone(), error)),
             }
         }
         Err(LookupError::AllServersFailed(failures))
     }
 
-    async fn ask(&self, server: &str) -> Result<Option<MasterInfo>, ServerError> {
+    async fn ask(&self, server: &str, limit: usize) -> Result<Vec<MasterInfo>, ServerError> {
         let mut session = ZooKeeperSession::open(server).await?;
-        let leader = self.read_leader(&mut session).await;
+        let masters = self.read_masters(&mut session, limit).await;
         _ = session.call(CLOSE, &[]).await;
-        leader
+        masters
     }
 
-    async fn read_leader(&self, session: &mut ZooKeeperSession) -> Result<Option<MasterInfo>, ServerError> {
+    async fn read_masters(&self, session: &mut ZooKeeperSession, limit: usize) -> Result<Vec<MasterInfo>, ServerError> {
         if let Some(credentials) = &self.credentials {
             let digest = [vec![0; 4], length_prefixed(b"digest"), length_prefixed(credentials.as_bytes())];
             session.call(AUTHENTICATE, &digest.concat()).await?;
         }
-        let Some(mut listing) = session.read(GET_CHILDREN, &self.path).await? else { return Ok(None) };
+        let Some(mut listing) = session.read(GET_CHILDREN, &self.path).await? else { return Ok(Vec::new()) };
         let mut candidates = Vec::new();
         for _ in 0..listing.try_get_i32()? {
             let name = String::from_utf8_lossy(&take_length_prefixed(&mut listing)?).into_owned();
@@ -108,14 +120,18 @@ impl Ensemble {
             }
         }
         candidates.sort();
+        let mut masters = Vec::new();
         for (_, znode) in candidates {
             // If a candidate has gone since the listing, the next one leads.
             let path = format!("{}/{znode}", self.path.trim_end_matches('/'));
             let Some(mut data) = session.read(GET_DATA, &path).await? else { continue };
             let info = Encoding::Json.decode(&take_length_prefixed(&mut data)?);
-            return info.map(Some).map_err(|cause| ServerError::NotAMaster { znode, cause });
+            masters.push(info.map_err(|cause| ServerError::NotAMaster { znode, cause })?);
+            if masters.len() == limit {
+                break;
+            }
         }
-        Ok(None)
+        Ok(masters)
     }
 }
 

@@ -15,6 +15,7 @@
 //! | `network` | Publishes what nodes need of other nodes' pods, and warns of policies that are not applied. |
 //! | `config_map` | The ConfigMap that stores the journal, saved Nodes and volumes, and recovery if it is deleted. |
 //! | `identity` | Issues the certificates of each executor's node. |
+//! | `mesos_endpoints` | Publishes the addresses of Mesos, which nodes close to pods. |
 //! | `provisioner` | Provisions Mesos persistent volumes for claims. |
 //! | `role_change` | Refuses a `--role` that would put volumes out of reach. |
 //! | `maintenance` | Cordons and drains Nodes for Mesos's maintenance. |
@@ -27,6 +28,7 @@ mod config_map;
 mod eviction;
 mod identity;
 mod maintenance;
+mod mesos_endpoints;
 mod network;
 mod node_permissions;
 mod nodes;
@@ -211,6 +213,14 @@ impl Cluster {
             cluster.watches.push(watch);
         }
         Ok(cluster)
+    }
+
+    pub(crate) fn publish_mesos_endpoints(
+        &mut self,
+        endpoints: tokio::sync::watch::Receiver<Option<mesolet_config::Endpoints>>,
+    ) {
+        let (client, owner) = (self.node_client.clone(), self.config_map.full_name());
+        self.background_tasks.spawn(mesos_endpoints::publish(client, owner, endpoints));
     }
 
     /// Cancel-safe.

@@ -210,6 +210,11 @@ impl Core {
         self.launch_config.executor.program = program;
     }
 
+    /// Every later task carries them, so that its pod finds them closed from its first packet.
+    pub(crate) fn set_mesos_endpoints(&mut self, endpoints: mesolet_config::Endpoints) {
+        self.launch_config.settings.mesos_endpoints = endpoints;
+    }
+
     /// SplitMix64. IDs have to differ, not to be secret.
     pub(crate) fn random(&mut self) -> u64 {
         self.random_state = self.random_state.wrapping_add(0x9e37_79b9_7f4a_7c15);

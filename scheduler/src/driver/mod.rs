@@ -1,8 +1,9 @@
 //! The core's connection to Mesos: it passes events and agent listings to the core, and sends the core's calls.
 //!
-//! `agent_flags` reads agents' flags, and `principal` follows a change of `--principal`.
+//! `agent_flags` reads agents' flags, `endpoints` follows Mesos's addresses, and `principal` follows a change of `--principal`.
 
 mod agent_flags;
+mod endpoints;
 mod principal;
 
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ use mesolet_proto::v1::{FrameworkId, FrameworkInfo, OfferFilters, TaskState, Tas
 use tracing::warn;
 
 use self::agent_flags::AgentFlagsReader;
+use self::endpoints::MesosEndpoints;
 use self::principal::Principal;
 use crate::acls::{MissingAcls, VisibilityCheck};
 use crate::artifacts::ExecutorProvider;
@@ -81,6 +83,7 @@ pub(crate) struct Driver {
     missing_acls: Option<MissingAcls>,
     agent_flags: AgentFlagsReader,
     principal: Principal,
+    endpoints: MesosEndpoints,
     executor_provider: ExecutorProvider,
     maintenance: Option<Maintenance>,
 }
@@ -112,7 +115,12 @@ impl Driver {
         };
         let master = MasterClient::new(framework.masters.clone(), &framework.client)?;
         let SubscribeOptions { offer_constraints, shutdown_grace, .. } = options;
+        let access = &framework.node_config.executor.mesos_access;
         let driver = Self {
+            endpoints: MesosEndpoints::new(
+                access.close_mesos.then(|| access.mesos_ports.0.clone()),
+                framework.masters.clone(),
+            ),
             client: SchedulerClient::new(framework.masters, &framework.client)?,
             subscribe: call::Subscribe { framework_info, offer_constraints, suppressed_roles: vec![] },
             watch_agents: options.watch_agents,
@@ -149,6 +157,10 @@ impl Driver {
         self.maintenance = Some(Maintenance::start(self.master.clone(), api, missing_acls, lead_time));
     }
 
+    pub(crate) fn mesos_endpoints(&self) -> tokio::sync::watch::Receiver<Option<mesolet_config::Endpoints>> {
+        self.endpoints.subscribe()
+    }
+
     /// Waits for events from Mesos, and passes them to the core. Cancel-safe.
     pub(crate) async fn receive(&mut self, core: &mut Core) -> Result<(), DriverError> {
         self.receive_one(core).await?;
@@ -161,9 +173,10 @@ impl Driver {
 
     async fn receive_one(&mut self, core: &mut Core) -> Result<(), DriverError> {
         tokio::select! {
-            event = self.client.next(|| self.subscribe.clone()), if self.principal.is_known() => {
+            event = self.client.next(|| self.subscribe.clone()), if self.principal.is_known() && self.endpoints.has_masters() => {
                 self.handle_event(core, event)?;
             }
+            endpoints = self.endpoints.refresh() => core.set_mesos_endpoints(endpoints),
             found = self.principal.next_former() => {
                 let former = found.map_err(DriverError::Disconnected)?;
                 let (wanted, kept) = (self.subscribe.framework_info.principal.take(), principal::describe(&former));
@@ -183,6 +196,7 @@ impl Driver {
                 let mut listing = listing.map_err(DriverError::ListAgents)?;
                 let is_missing = |acl| self.missing_acls.as_ref().is_some_and(|missing| missing.contains(acl));
                 listing.executors_hidden = is_missing(Acl::ViewFrameworks) || is_missing(Acl::ViewExecutors);
+                core.set_mesos_endpoints(self.endpoints.handle_agents(&listing.agents, true));
                 self.agent_flags.handle_list(&listing.agents);
                 core.handle_agent_list(Instant::now(), Some(listing));
             }
@@ -198,6 +212,7 @@ impl Driver {
             ClientEvent::Event(event) => {
                 if let Some(subscribed) = &event.subscribed {
                     core.set_program(self.executor_provider.program(subscribed.master_info.as_ref())?);
+                    core.set_mesos_endpoints(self.endpoints.handle_leader(subscribed.master_info.as_ref()));
                     self.handle_subscribed(subscribed.framework_id.clone());
                 } else if let Some(update) = &event.update {
                     self.handle_status(&update.status);
@@ -279,7 +294,11 @@ impl Driver {
             core.handle_agent_removed(&removed.agent_id);
         }
         let present = event.subscribed.and_then(|subscribed| subscribed.get_state?.get_agents).unwrap_or_default();
-        for agent in present.agents.iter().chain(event.agent_added.as_ref().map(|added| &added.agent)) {
+        let agents = present.agents.iter().chain(event.agent_added.as_ref().map(|added| &added.agent));
+        if agents.clone().next().is_some() {
+            core.set_mesos_endpoints(self.endpoints.handle_agents(agents.clone(), false));
+        }
+        for agent in agents {
             self.agent_flags.handle_agent(agent);
             core.handle_agent_added(Instant::now(), agent);
         }

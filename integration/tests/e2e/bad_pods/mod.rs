@@ -130,7 +130,7 @@ fn launch(framework: &mut Framework<'_>, name: &str, mut spec: Value) -> TaskId 
     spec["activeDeadlineSeconds"] = json!(1800);
     let (id, mut envelope) = envelope(name, spec, "");
     let flags = [("volume-stats-agg-period".to_owned(), "2s".to_owned())].into();
-    envelope.settings = EncodedKubeletConfig { generation: 1, flags };
+    envelope.settings = EncodedKubeletConfig { generation: 1, flags, ..<_>::default() };
     framework.launch_data(&id, envelope.encode(SecretPolicy::Refuse).unwrap());
     id
 }

@@ -88,7 +88,8 @@ fn a_running_pod_is_not_restarted_by_bad_tasks_or_by_messages() {
     machine.check("new settings apply to the next pod", || {
         let flags =
             [("max-pods", "1"), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into())).into();
-        let answer = framework.request(&task, &Request::Configure(EncodedKubeletConfig { generation: 5, flags }));
+        let answer = framework
+            .request(&task, &Request::Configure(EncodedKubeletConfig { generation: 5, flags, ..<_>::default() }));
         assert_eq!(answer, ExecutorResponse::Configured { generation: 5, refusal: None });
         let surplus = framework.launch("surplus", json!({"containers": [{}]}));
         assert_eq!(framework.wait_for(&surplus, TaskFailed).summary.unwrap().reason.unwrap(), "OutOfpods");

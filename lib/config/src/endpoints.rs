@@ -1,0 +1,82 @@
+//! Sets of TCP ports and addresses.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::num::NonZeroU16;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{InvalidValue, Value};
+
+/// [`Endpoints`] are sent to every node, so a port that more addresses use is listed with none.
+const MAX_ADDRESSES_PER_PORT: usize = 64;
+
+/// Written with commas between. It may be empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ports(pub BTreeSet<u16>);
+
+impl Value for Ports {
+    const NAME: &str = "PORT,...";
+
+    fn parse(text: &str) -> Result<Self, InvalidValue> {
+        let ports = text.split(',').map(str::trim).filter(|port| !port.is_empty());
+        Ok(Self(ports.map(|port| port.parse().map(NonZeroU16::get)).collect::<Result<_, _>>()?))
+    }
+
+    fn format(&self) -> String {
+        Vec::from_iter(self.0.iter().map(u16::to_string)).join(",")
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Endpoints {
+    /// At every address.
+    pub ports: BTreeSet<u16>,
+    pub addresses: BTreeSet<SocketAddr>,
+}
+
+impl Endpoints {
+    /// Keeps only the addresses that `ports` do not cover.
+    pub fn new(mut ports: BTreeSet<u16>, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        let mut by_port = BTreeMap::<u16, BTreeSet<SocketAddr>>::new();
+        for address in addresses.into_iter().filter(|address| !ports.contains(&address.port())) {
+            by_port.entry(address.port()).or_default().insert((address.ip().to_canonical(), address.port()).into());
+        }
+        ports.extend(by_port.extract_if(.., |_, it| it.len() > MAX_ADDRESSES_PER_PORT).map(|(port, _)| port));
+        Self { ports, addresses: by_port.into_values().flatten().collect() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ports.is_empty() && self.addresses.is_empty()
+    }
+
+    pub fn contains(&self, address: SocketAddr) -> bool {
+        self.ports.contains(&address.port())
+            || self.addresses.contains(&(address.ip().to_canonical(), address.port()).into())
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.ports.extend(&other.ports);
+        self.addresses.extend(&other.addresses);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_ports_may_be_empty_and_holds_only_ports() {
+        assert_eq!(["", "2, 1"].map(|text| Ports::parse(text).unwrap().format()), ["", "1,2"]);
+        assert!(["0", "65536", "1-2"].iter().all(|text| Ports::parse(text).is_err()));
+    }
+
+    #[test]
+    fn a_port_that_many_addresses_use_stands_for_all_of_them() {
+        let at = |host, port| SocketAddr::from(([10, 0, 0, host], port));
+        let endpoints = Endpoints::new([1].into(), (0..=64).map(|host| at(host, 2)).chain([at(1, 1), at(1, 3)]));
+        assert_eq!(endpoints, Endpoints { ports: [1, 2].into(), addresses: [at(1, 3)].into() });
+        assert_eq!([at(99, 2), at(1, 3), at(2, 3)].map(|it| endpoints.contains(it)), [true, true, false]);
+    }
+}
