@@ -19,6 +19,7 @@
 //! | [`start`] | scheduler | The task that gives a node its kubelet. |
 //! | [`sweep`] | scheduler | The task that clears a node after a dead executor. |
 //! | [`extra`] | both | The tasks that only hold resources for a resized pod, and the request for one. |
+//! | [`service`] | scheduler | The task that holds a LoadBalancer Service's ports on an agent. |
 //! | [`identity`] | both | The messages by which a node gets its certificates. |
 //! | `status`, `summary` | executor | A pod's status, as a `TaskStatus`. |
 //! | [`output`] | executor | A task's output in the sandbox. |
@@ -44,6 +45,7 @@ mod program;
 mod redact;
 mod requests;
 pub mod sandbox;
+pub mod service;
 pub mod start;
 mod status;
 mod summary;

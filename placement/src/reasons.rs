@@ -82,6 +82,11 @@ pub enum UnschedulableReason {
         owner: &'static str,
     },
     PortTaken(u16),
+    /// This LoadBalancer Service is served on the host port.
+    PortServed {
+        port: u16,
+        service: String,
+    },
     /// The node has rejected a pod because a program on the host listened on this port, and is not tried for a while.
     PortUsedByHost(u16),
     /// The agent's last offer had too little.
@@ -243,6 +248,7 @@ impl UnschedulableReason {
             Self::PortUndeclared { port, .. } => format!("port {port} undeclared"),
             Self::PortReserved { port, .. } => format!("port {port} reserved"),
             Self::PortTaken(port) => format!("port {port} taken"),
+            Self::PortServed { port, service } => format!("port {port} held by {service}"),
             Self::PortUsedByHost(port) => format!("port {port} used by the host"),
             Self::Insufficient { resource, .. } | Self::NotAllocatable { resource, .. } => {
                 format!("short of {resource}")
@@ -269,7 +275,7 @@ impl UnschedulableReason {
             Self::NodeName(_) | Self::NodeSelector(_) | Self::NodeAffinity | Self::NoTopologyLabel(_) => Outlook::Never,
             Self::TooSmall { .. } | Self::PortUndeclared { .. } | Self::PortReserved { .. } => Outlook::Never,
             Self::NodeTooSmall { .. } => Outlook::Never,
-            Self::PortTaken(_) | Self::PortUsedByHost(_) => Outlook::PortTaken,
+            Self::PortTaken(_) | Self::PortUsedByHost(_) | Self::PortServed { .. } => Outlook::PortTaken,
             _ => Outlook::Waiting,
         }
     }
@@ -302,6 +308,7 @@ impl UnschedulableReason {
                 "needs host port {port}, on which a program on the host was listening; each agent is tried again later"
             ),
             Self::Claim { name, problem } => format!("its claim {name} {problem}"),
+            Self::PortServed { port, service } => format!("needs host port {port}, which the Service {service} holds"),
             Self::PortTaken(port) => format!("needs host port {port}, which is taken on every agent"),
             Self::Insufficient { resource, need, offered } => {
                 format!("needs {need} {}; the most on offer is {offered}", unit(resource))
@@ -350,6 +357,7 @@ impl UnschedulableReason {
                 let [need, has] = [need, has].map(|amount| node_amount(resource, *amount));
                 format!("too small (needs {need} of {resource}; the largest has {has})")
             }
+            Self::PortServed { port, service } => format!("serving the Service {service} on port {port}"),
             Self::PortTaken(port) => format!("with port {port} taken"),
             Self::PortUsedByHost(port) => {
                 format!("to be tried again later (a program on the host was listening on port {port})")

@@ -229,6 +229,10 @@ fn cause_and_fixes(reason: &Reason, conditions: OfferConditions, is_daemon: bool
         Reason::PortTaken(port) => {
             one("port-taken", &format!("Choose another hostPort than {port}, stop what holds it, or add agents."))
         }
+        Reason::PortServed { port, service } => one(
+            "port-taken",
+            &format!("Choose another hostPort than {port}, or change the port or the Nodes of the Service {service}."),
+        ),
         Reason::PortUsedByHost(port) => (
             "port-taken",
             vec![

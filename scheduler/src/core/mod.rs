@@ -22,6 +22,7 @@
 //! | `gangs`, `assumed`, `nominations` | Pods that launch together, that wait for their volumes, or that have preempted others. |
 //! | `growth` | The extra tasks of pods that were resized. |
 //! | `port_conflicts` | Host ports on which a node has found another program. |
+//! | `service_ports` | The ports of LoadBalancer Services, and the tasks that hold them. |
 //! | `explain` | When to work out why pods are pending. |
 //! | `rollout`, `fixed_settings` | Upgrades of running executors, and the settings that only a restart changes. |
 //! | `starts` | Giving an executor to each Node that has none. |
@@ -50,6 +51,7 @@ mod readiness;
 mod reconciler;
 mod resources;
 mod rollout;
+mod service_ports;
 mod starts;
 mod sweeps;
 mod tasks;
@@ -89,6 +91,8 @@ use self::resources::KubeletPort;
 pub use self::resources::TaskSize;
 pub(crate) use self::resources::usable_roles;
 use self::rollout::RolloutController;
+use self::service_ports::ServicePortTable;
+pub(crate) use self::service_ports::{PortRequest, PortState};
 use self::starts::Starts;
 use self::sweeps::Sweeps;
 use self::tasks::TaskTable;
@@ -130,6 +134,7 @@ pub(crate) struct Core {
     assumed: AssumedPods,
     nominations: Nominations,
     port_conflicts: PortConflicts,
+    service_ports: ServicePortTable,
     /// The shared ports for which these tasks have just got an extra task. One that fails is not replaced at once.
     recently_held_ports: BTreeSet<(TaskId, u16)>,
     /// The agents whose waiting pods with `nodeName` must be checked again.
@@ -171,6 +176,7 @@ impl Core {
             assumed: AssumedPods::default(),
             nominations: Nominations::default(),
             port_conflicts: PortConflicts::default(),
+            service_ports: ServicePortTable::default(),
             recently_held_ports: BTreeSet::new(),
             readmission_due: BTreeSet::new(),
             explainer: Explainer::default(),
@@ -267,6 +273,7 @@ impl Core {
             return self.out.timers.set(Timer::ReconcileAll, now + RECONCILE_INTERVAL);
         }
         self.reconciler.request_all(now, &self.tasks, &mut self.out);
+        self.service_ports.reconcile_all(&mut self.out);
         if self.tasks.iter().any(|task| !task.launch.ports.is_empty()) {
             self.search_for_shared_ports(now);
         }
@@ -291,6 +298,7 @@ impl Core {
         }
         self.readmit_pods(now);
         if self.out.connected {
+            self.sync_service_ports(now);
             self.answer_offers(now);
         }
         self.readmit_pods(now);
@@ -315,7 +323,11 @@ impl Core {
             Timer::Revive => self.revive(now),
             Timer::Explain => self.explain_pending_pods(now),
             Timer::Reconcile => self.reconciler.handle_timer(now, out),
-            Timer::ReconcileAll => self.reconciler.request_all(now, &self.tasks, out),
+            Timer::ReconcileAll => {
+                self.reconciler.request_all(now, &self.tasks, out);
+                self.service_ports.reconcile_all(out);
+            }
+            Timer::ServicePorts(agent) => self.service_ports.mark_changed(&agent),
             Timer::RepeatShutdown => self.repeat_shutdowns(now),
             Timer::StartUpgrades => self.rollout.start_upgrades(now, &self.launch_config, out),
             Timer::Requeue(uid) => self.enqueue(now, &uid),

@@ -43,6 +43,7 @@ pub(super) enum Timer {
     /// While this is set, offers are read for ports that a pod uses and no task holds.
     SharedPortSearch,
     SharedPortRecheck,
+    ServicePorts(AgentId),
     Launch(TaskId),
     Kill(TaskId),
     Update(TaskId),
@@ -166,6 +167,8 @@ pub(crate) enum Notice {
     /// A framework message that is not for the core, such as a request for certificates.
     /// Its sender is not authenticated.
     Message(AgentId, ExecutorId, Vec<u8>),
+    /// `Core::service_port_state` may have changed.
+    ServicePortsChanged,
     /// The pod's nominated node has been set or cleared.
     Nominated(PodUid, Option<AgentId>),
     /// The caller must delete the victim.

@@ -22,6 +22,7 @@ use super::outbox::Launch;
 use super::port_conflicts::PortConflicts;
 use super::queue::{PodEntry, PodQueue};
 use super::resources::{AgentCapacity, DiskRequest, KubeletPort, OfferAllocation};
+use super::service_ports::ServicePortTable;
 use super::tasks::{Task, TaskTable, is_out_of_contact};
 use crate::policy::Policy;
 
@@ -51,6 +52,7 @@ pub(super) struct PlannerInput<'a> {
     pub(super) assumed: &'a AssumedPods,
     pub(super) nominations: &'a Nominations,
     pub(super) port_conflicts: &'a PortConflicts,
+    pub(super) service_ports: &'a ServicePortTable,
     pub(super) budgets: &'a mesolet_placement::DisruptionBudgets,
 }
 
@@ -83,8 +85,9 @@ impl PlannerInput<'_> {
         self.nominations.priority_on(agent).is_some_and(|priority| priority > pod.priority())
     }
 
-    /// An API server's pod with `nodeName` is launched regardless, so that its kubelet can reject it.
+    /// An API server's pod with `nodeName` is launched although a program may listen, so that its kubelet can reject it.
     fn check_port_conflicts(&self, agent: &AgentId, pod: &PodEntry) -> Result<(), UnschedulableReason> {
+        pod.request().map_or(Ok(()), |request| self.service_ports.check(agent, &request.host_ports))?;
         let request = pod.request().filter(|_| !(pod.from_api && pod.pinned_to.is_some()));
         request.map_or(Ok(()), |request| self.port_conflicts.check(agent, &request.host_ports))
     }

@@ -159,7 +159,7 @@ fn is_usable(roles: &[String], resource: &Resource) -> bool {
     resource.revocable.is_none() && roles.iter().any(|usable| usable == role) && !is_reserved_for_volume(resource)
 }
 
-fn check_unreserved(port: u16, agent: AgentCapacity, policy: &Policy) -> Result<(), UnschedulableReason> {
+pub(super) fn check_unreserved(port: u16, agent: AgentCapacity, policy: &Policy) -> Result<(), UnschedulableReason> {
     let owner = policy.reserved_ports.owner(port).or((agent.port == Some(port)).then_some(MESOS_AGENT));
     owner.map_or(Ok(()), |owner| Err(UnschedulableReason::PortReserved { port, owner }))
 }

@@ -105,7 +105,10 @@ impl Core {
             matches_affinity: entry.info.selects(node),
             tolerates_taints: entry.info.tolerates_no_execute_taints(node),
         };
-        let ports = entry.request().map(|request| request.check_ports_allowed(agent.capacity(), &self.policy));
+        let ports = entry.request().map(|request| {
+            request.check_ports_allowed(agent.capacity(), &self.policy)?;
+            self.service_ports.check(id, &request.host_ports)
+        });
         match (admission::decide(pod, fit, &others), ports) {
             (Decision::Reject(rejection), _) => Decision::Reject(rejection),
             (_, Some(Err(reason))) => Decision::Reject(Rejection::host_port(format_args!("it {}", reason.sentence()))),

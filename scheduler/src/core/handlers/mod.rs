@@ -8,6 +8,7 @@ mod growth;
 mod offers;
 mod pods;
 mod readiness;
+mod service_ports;
 mod shared_ports;
 mod starts;
 mod sweeps;

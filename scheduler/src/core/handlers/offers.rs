@@ -26,6 +26,7 @@ impl Core {
         self.pods.has_waiting()
             || self.growth.requests().next().is_some()
             || self.is_searching_for_shared_ports()
+            || !self.service_ports.due().is_empty()
             || !self.sweeps.due.is_empty()
             || !self.starts.due().is_empty()
     }
@@ -82,6 +83,7 @@ impl Core {
             self.limit_cpus(id, offers);
         }
         self.hold_shared_ports(now, &mut cycle);
+        self.launch_service_tasks(now, &mut cycle);
         self.grow_pods(now, &mut cycle);
         self.place_pods(now, &mut cycle);
         self.launch_sweeps(now, &mut cycle);
@@ -146,6 +148,7 @@ impl Core {
             assumed: &self.assumed,
             nominations: &self.nominations,
             port_conflicts: &self.port_conflicts,
+            service_ports: &self.service_ports,
             budgets: &self.budgets,
         };
         OfferPlanner { placer: DryRun::new(&mut self.placer), state }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use mesolet_contract::extra::{self, GrowthRequest};
-use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, start, sweep};
+use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, service, start, sweep};
 use mesolet_pod::PodUid;
 use mesolet_pod::admission::RejectionReason;
 use mesolet_proto::acl::Acl;
@@ -15,7 +15,7 @@ use crate::core::readiness::Readiness;
 use crate::core::reconciler::PROBE_TASK;
 use crate::core::sweeps::shows_executor_death;
 use crate::core::tasks::{Task, TaskChange, is_out_of_contact};
-use crate::core::{Core, Launch, Notice, TaskSize, Timer};
+use crate::core::{Core, Launch, Notice, TaskSize, Timer, service_ports};
 
 impl Core {
     /// Recovers a task of an earlier scheduler, before the first subscription. The caller then upserts or removes its pod.
@@ -81,12 +81,19 @@ impl Core {
         }
         if status.task_id.as_str() == PROBE_TASK {
             return self.handle_probe_answer(now, &status);
+        } else if status.task_id.as_str() == service_ports::PROBE_TASK {
+            return self.service_ports.handle_probe_answer(&status);
         }
         let id = status.task_id.as_str().parse::<TaskId>().ok();
         if sweep::is_task(&status.task_id) {
             self.handle_sweep_status(now, &status);
         } else if start::is_task(&status.task_id) {
             self.handle_start_status(now, &status);
+        } else if let Some((fingerprint, _)) = service::parse_id(&status.task_id) {
+            // Mesos does not know of undeclared ports, so it would not offer the agent again.
+            if self.service_ports.handle_status(now, fingerprint, &status, &mut self.out) && self.pods.has_waiting() {
+                self.request_offers(now);
+            }
         } else if extra::is_task(&status.task_id) {
             self.growth.handle_status(&status, &mut self.out);
         } else {
