@@ -30,7 +30,7 @@ SUITES = test test-kubelet-conformance test-long test-bad-pods test-upgrade test
 .PHONY: demo cluster cluster-down mesos-in-docker mesos-in-docker-down build dist docs setup compile lint check
 .PHONY: check-profiles test-one test-rust test-mesos test-kubelet test-all list-suites $(SUITES)
 .PHONY: test-real-mesos test-real-mesos-acls
-.PHONY: bench bench-run bench-pods bench-placement
+.PHONY: bench bench-run bench-pods bench-placement bench-policy
 .NOTPARALLEL:
 
 demo:
@@ -205,6 +205,10 @@ bench-run: setup build
 bench-pods: setup build
 	@scripts/setup-kubernetes kubelet
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench pods
+
+# SHAPE=spread or dense for only one of them. PODS=5000, POLICIES=500 and ROUNDS=7 set the size.
+bench-policy: setup build
+	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench policy
 
 bench-placement:
 	cargo bench --locked -p mesolet-integration --bench placement -- 1000 10000

@@ -23,6 +23,7 @@ mod manual;
 mod mesos_in_docker;
 mod mesos_settings;
 mod network;
+mod network_policy;
 mod newer_fields;
 mod node;
 mod observability;
