@@ -32,6 +32,7 @@ pub enum InvolvedObject {
     Node(String),
     Claim { name: NamespacedName, uid: String },
     NetworkPolicy { name: NamespacedName, uid: String },
+    Service { name: NamespacedName, uid: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -114,11 +115,12 @@ impl EventWriter {
     }
 
     async fn send(&self, event: &Event, series: &Series) -> kube::Result<()> {
-        use InvolvedObject::{Claim, NetworkPolicy, Node, Pod};
+        use InvolvedObject::{Claim, NetworkPolicy, Node, Pod, Service};
         let (kind, namespace, name, uid, field_path) = match event.about.clone() {
             Pod { name, uid, field_path } => ("Pod", Some(name.namespace), name.name, uid.into(), field_path),
             Claim { name, uid } => ("PersistentVolumeClaim", Some(name.namespace), name.name, uid, None),
             NetworkPolicy { name, uid } => ("NetworkPolicy", Some(name.namespace), name.name, uid, None),
+            Service { name, uid } => ("Service", Some(name.namespace), name.name, uid, None),
             // `kubectl describe node` looks for the name in the place of the UID.
             Node(name) => ("Node", None, name.clone(), name, None),
         };

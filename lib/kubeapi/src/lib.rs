@@ -29,4 +29,4 @@ pub use decoded_pod::DecodedPod;
 pub use errors::{
     FORBIDDEN_GRACE, explain, is_conflict_or_not_found, is_credential_failure, retry_transient, status_code,
 };
-pub use watch::{Watched, is_older_version, resource_version_number, watch, watch_as, watch_pods};
+pub use watch::{Watched, is_older_version, resource_version_number, watch, watch_as, watch_labelled, watch_pods};

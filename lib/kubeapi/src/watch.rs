@@ -57,8 +57,23 @@ where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     T: Send + 'static,
 {
-    let config =
-        watcher::Config { field_selector: Some(fields.to_owned()).filter(|f| !f.is_empty()), ..<_>::default() };
+    let field_selector = Some(fields.to_owned()).filter(|f| !f.is_empty());
+    watch_with(api, watcher::Config { field_selector, ..<_>::default() }, keep)
+}
+
+/// As [`watch`], with a label selector.
+pub fn watch_labelled<K>(api: Api<K>, labels: &str) -> BoxStream<'static, Watched<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    watch_with(api, watcher::Config::default().labels(labels), K::clone)
+}
+
+fn watch_with<K, T>(api: Api<K>, config: watcher::Config, keep: fn(&K) -> T) -> BoxStream<'static, Watched<T>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    T: Send + 'static,
+{
     // A node's right to read a Secret follows a pod's binding by milliseconds, so the first retries are quick.
     let backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(3));
     let start = Box::new(move || watcher::watcher(api.clone(), config.clone()).boxed());

@@ -78,12 +78,17 @@ impl PortMapping {
 
     /// A failed bind knows the kernel's rules for addresses, but an outgoing connection from the port fails it too. So
     /// the socket tables, which are slow to read, then confirm it.
-    fn has_listener(&self) -> bool {
+    pub(crate) fn has_listener(&self) -> bool {
         let address = (self.address(), self.host_port);
         let error = match self.protocol {
             Protocol::Tcp => TcpListener::bind(address).err(),
             Protocol::Udp => UdpSocket::bind(address).err(),
-            Protocol::Sctp => None,
+            // The kernel has this table only once a program has used SCTP.
+            Protocol::Sctp => {
+                return std::fs::read_to_string("/proc/thread-self/net/sctp/eps").is_ok_and(|table| {
+                    table.lines().any(|row| row.split_whitespace().nth(5) == Some(&self.host_port.to_string()))
+                });
+            }
         };
         let lists_listener = |version| {
             let table = File::open(format!("/proc/thread-self/net/{}{version}", self.protocol));

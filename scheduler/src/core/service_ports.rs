@@ -200,9 +200,9 @@ impl AgentPorts {
         let mut kept = Vec::new();
         for task in self.tasks.values_mut().filter(|task| !task.is_killed) {
             let is_needed = |claim: &Claim| {
-                let is_refused = matches!(claim.state, PortState::Refused(_));
                 if claim.fingerprint == task.fingerprint {
-                    return !(is_refused && task.is_running) && !kept.contains(&task.fingerprint);
+                    let is_refused = task.is_running && claim.state != PortState::Served;
+                    return !is_refused && !kept.contains(&task.fingerprint);
                 }
                 claim.fingerprint.service == task.fingerprint.service
                     && claim.state == PortState::Undecided
