@@ -247,7 +247,7 @@ mod tests {
             a.sh("ip addr flush eth0; ip addr add 10.1.0.4/24 dev eth0; ip link set eth0 address 02:00:00:00:00:99");
             let restarted = BridgePorts::new(BRIDGE.into()).scan(&["10.1.0.4".parse().unwrap()].into()).await;
             assert_eq!(restarted.unwrap(), before);
-            sh("ip link del a");
+            sh("ip link del dev a");
             assert_eq!(scan(&mut ports, &[3]).await, "b=3");
         });
     }

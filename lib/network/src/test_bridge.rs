@@ -48,7 +48,7 @@ impl Pod {
     /// A pod behind the bridge's port `name`.
     pub(crate) fn new(name: &str, address: &str) -> Self {
         let pod = Self::behind_link(name, address);
-        sh(&format!("ip link set {name} master {BRIDGE}"));
+        sh(&format!("ip link set dev {name} master {BRIDGE}"));
         pod
     }
 
@@ -63,7 +63,9 @@ impl Pod {
         let pod = Self { namespace, address: range.addr(), mac: [2, 0, 0, 0, 1, id] };
         pod.sh("echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad; ip link set lo up");
         let path = format!("/proc/{}/fd/{}", std::process::id(), pod.namespace.as_raw_fd());
-        sh(&format!("ip link add {name} up type veth peer name eth0 address 02:00:00:00:01:{id:02x} netns {path}"));
+        sh(&format!(
+            "ip link add name {name} up type veth peer name eth0 address 02:00:00:00:01:{id:02x} netns {path}"
+        ));
         pod.sh(&format!("ip link set eth0 up; {}; ip route add default via {gateway}", add_address(address, "eth0")));
         pod
     }

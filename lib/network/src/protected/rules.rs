@@ -73,8 +73,8 @@ pub(crate) fn table(inputs: &Inputs) -> Table {
         from_pod.push(vec![ip.saddr().is_in(&name("exempt")), ACCEPT]);
         from_pod.push(vec![ip.saddr().is_in(&name("local-pods")), goto("refuse")]);
         from_relayed_pod.push(vec![ip.saddr().is_in(&name("pods")), goto("refuse")]);
-        // Another node may not know that the bridge's address is no pod's.
-        to_node.push(vec![ip.daddr().is_in(&name("local-pods")), goto("refuse")]);
+        // Another node may take this one's address in a pod range for a pod's.
+        to_node.push(vec![ip.daddr().is_in(&name("pods")), goto("refuse")]);
     }
     table.add_chain("from-pod", from_pod);
 
@@ -107,10 +107,13 @@ pub(crate) fn table(inputs: &Inputs) -> Table {
     let input = ["ports", "local-ports"].map(|set| vec![port().is_in(set), goto("inbound")]);
     table.add_filter_chain("input", NfHook::Input, PRIORITY, input.into());
 
-    // The kernel sends a reset straight to the bridge's port, without translating its source back.
+    // The kernel sends a reset straight to a bridge's port, without translating its source back.
     let reject = |kind, code| Statement::Reject(Some(Reject::new(Some(kind), code)));
     let unreachable = reject(RejectType::ICMPX, Some(RejectCode::PortUnreach));
-    let refuse = vec![vec![is_translated(), unreachable], vec![is_tcp(), reject(RejectType::TCPReset, None)]];
+    let refuse = vec![
+        vec![is_translated(), meta(MetaKey::Iifkind).is("bridge"), unreachable],
+        vec![is_tcp(), reject(RejectType::TCPReset, None)],
+    ];
     table.add_chain("refuse", refuse);
     table
 }

@@ -31,7 +31,9 @@ impl Testbed {
         sh(
             "ip addr add 10.0.0.1/24 dev m; ip route add 10.1.1.0/24 via 10.0.0.2; ip link set pods type bridge nf_call_iptables 1",
         );
-        sh("ip link add docker0 up type bridge; ip link set d master docker0; ip addr add 172.17.0.1/24 dev docker0");
+        sh(
+            "ip link add docker0 up type bridge; ip link set dev d master docker0; ip addr add 172.17.0.1/24 dev docker0",
+        );
         sh("nft 'table ip host { chain c { type nat hook prerouting priority -100;
             tcp dport 30001 meta mark set 0x4000 dnat to 10.0.0.3:5050; tcp dport 30002 dnat to 10.0.0.1:7000;
             tcp dport 30003 dnat to 10.1.0.3:5050; tcp dport 31000 dnat to 172.17.0.2:5050;

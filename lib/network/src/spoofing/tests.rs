@@ -35,8 +35,9 @@ impl Link {
         loop {
             let length = (&self.0).read(&mut buffer).unwrap();
             let text = String::from_utf8_lossy(&buffer[..length]);
-            // An ICMP error quotes a frame, but with its own headers before it.
-            match text.split_once("name=").filter(|_| buffer[23] != 1).map(|(_, rest)| rest.trim_end()) {
+            // The receiver may answer with an ICMP error that quotes the frame.
+            match text.split_once("name=").filter(|_| !matches!(buffer[11], 1 | b'b')).map(|(_, rest)| rest.trim_end())
+            {
                 Some("last") => return names.join(" "),
                 name => names.extend(name.map(str::to_owned)),
             }
