@@ -43,6 +43,7 @@ async fn serve(mut options: Options, mut configz: BTreeMap<String, String>) -> a
     let advice = "cannot be the same on every agent; leave it out, and set the agent's own hostname or address";
     ensure!(nodes.executor.node.hostname_override.is_none(), "hostname-override {advice}");
     ensure!(nodes.executor.node.node_ip.is_none(), "node-ip {advice}");
+    mesolet_network::cni::check_flags(&nodes.executor.runtime.network)?;
     nodes.executor.suicide_timeout = options.executor_suicide_timeout.unwrap_or(nodes.executor.suicide_timeout);
     nodes.executor.disconnect_timeout = options.executor_disconnect_timeout;
     nodes.json_logs = crate::logging::is_json();

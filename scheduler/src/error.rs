@@ -40,6 +40,8 @@ pub enum Error {
         .volumes.join(", ")
     )]
     RoleChanged { former: String, role: String, volumes: Vec<String> },
+    #[error(transparent)]
+    PodNetwork(mesolet_network::cni::Error),
     #[error("the state directory: {0}")]
     Locked(#[from] mesolet_daemon::LockError),
     #[error("cannot read the journal in {place}: {cause}")]

@@ -13,7 +13,7 @@ use mesolet_proto::v1::FrameworkId;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::cluster::{Cluster, FrameworkConfigMap, role_change};
+use crate::cluster::{Cluster, FrameworkConfigMap, pod_network, role_change};
 use crate::core::Notice;
 use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
 use crate::election::Election;
@@ -93,7 +93,7 @@ impl Service {
     }
 
     async fn serve(self) -> Result<(), Error> {
-        let Self { framework, backend, console, mut inspector_backend, mut pods, mut static_pods, .. } = self;
+        let Self { mut framework, backend, console, mut inspector_backend, mut pods, mut static_pods, .. } = self;
         let master = MasterClient::new(framework.masters.clone(), &framework.client)?;
         let (mut journal, store, api) = match backend {
             Backend::Files(state) => (state.load()?, Store::Files(state), None),
@@ -106,6 +106,8 @@ impl Service {
                 let role = &framework.policy.role;
                 role_change::check(options.connection.client(Rate::UNLIMITED), &master, &journal, role).await?;
                 journal.role = Some(role.clone());
+                let network = &mut framework.node_config.executor.runtime.network;
+                pod_network::resolve(options.connection.client(Rate::UNLIMITED), &mut journal, network).await?;
                 journal.raise_generation_to(Timestamp::now());
                 (journal, Store::Cluster(Box::new(config_map.clone())), Some((*options, config_map)))
             }

@@ -42,7 +42,10 @@ mod traits;
 pub use connect::{connect, daemon_pid, run_if_starter};
 pub use error::{Error, Result};
 pub use features::{HandlerFeatures, RuntimeFeatures};
-pub use mesolet_config::{CgroupDriver, HairpinMode, NetworkOptions, NetworkPlugin, RuntimeKind, RuntimeOptions};
+pub use mesolet_config::{
+    CgroupDriver, HairpinMode, NetworkOptions, NetworkPlugin, PodNetworkMode, RuntimeKind, RuntimeOptions,
+};
+pub use mesolet_network::cni::NodeState;
 pub use mesolet_network::cni::attachment::release as release_network;
 pub use mesolet_network::host_ports::{PortMapping, Protocol};
 pub use spec::{

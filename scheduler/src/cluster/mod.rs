@@ -18,6 +18,7 @@
 //! | `mesos_endpoints` | Publishes the addresses of Mesos, which nodes close to pods. |
 //! | `provisioner` | Provisions Mesos persistent volumes for claims. |
 //! | `role_change` | Refuses a `--role` that would put volumes out of reach. |
+//! | `pod_network` | Decides whether pods are on mesolet's network or on a CNI network. |
 //! | `maintenance` | Cordons and drains Nodes for Mesos's maintenance. |
 //! | `restart` | `mesolet node restart`. It runs in the operator's process. |
 //! | `eviction` | Which pods a drain evicts, and the call that evicts one. |
@@ -35,6 +36,7 @@ mod nodes;
 mod object_cache;
 mod past_tasks;
 mod permissions;
+pub(crate) mod pod_network;
 mod pods;
 mod provisioner;
 pub mod restart;

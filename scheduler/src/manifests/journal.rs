@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use jiff::Timestamp;
+use mesolet_config::PodNetworkMode;
 use mesolet_contract::TaskId;
 use mesolet_daemon::{DirLock, atomic_file};
 use mesolet_pod::requests::{HostPort, Protocol};
@@ -39,6 +40,9 @@ pub(crate) struct Journal {
     /// With an API server, the last scheduler's role, for which volumes may be reserved.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) role: Option<String>,
+    /// With an API server, the last scheduler's, which is the next one's default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pod_network: Option<PodNetworkMode>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
