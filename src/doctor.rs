@@ -12,13 +12,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::builder::Resettable::Reset;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+use mesolet_config::{Choice, PodNetworkMode, ProxyMode};
 use mesolet_console::doctor::{self, ClusterCheck, Finding, MesosAccess, NodeCheck, PortRange, Report, Severity};
 use mesolet_console::{ConsoleClient, Login, leader};
 use mesolet_daemon::duration;
 use mesolet_pod::printable;
 use mesolet_proto::detect::Endpoint;
 use mesolet_proto::v1::FrameworkId;
-use mesolet_scheduler::ExecutorSource;
+use mesolet_scheduler::{ExecutorSource, PolicyEnforcement};
 
 use crate::flags::flags_of;
 use crate::framework::{Credentials, NAME_THE_MASTER};
@@ -213,6 +214,14 @@ impl Settings {
             let (namespace, name) = (self.text("namespace"), self.text("framework-name"));
             let record = leader::read_record(cluster.api, &namespace, &name).await.unwrap_or_default();
             self.framework_id = record.framework.clone();
+            // The scheduler's default is the network that the cluster has had.
+            let pod_network = match record.policy_enforcement {
+                Some(PolicyEnforcement::LeftToCni) => Some(PodNetworkMode::Cni),
+                Some(PolicyEnforcement::Enforced | PolicyEnforcement::TurnedOff) => Some(PodNetworkMode::Mesolet),
+                Some(PolicyEnforcement::RuntimeNetwork) | None => None,
+            };
+            let pod_network = pod_network.filter(|_| !self.given.contains_key("network-plugin"));
+            self.defaults.extend(pod_network.map(|mode| ("pod-network".to_owned(), mode.name().to_owned())));
             if names_master {
                 return Ok(());
             }
@@ -238,6 +247,7 @@ impl Settings {
             executor_path: owned("executor-path"),
             fetch_from: advertise.clone().or(fixed_listen.map(|address| address.to_string())),
             run_proxy: network.run_proxy,
+            proxy_needs_nft: network.run_proxy && network.proxy_mode == ProxyMode::Nftables,
             proxy_path: network.proxy_path.clone(),
             ..NodeCheck::default()
         };

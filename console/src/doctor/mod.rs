@@ -40,6 +40,7 @@ pub struct NodeCheck {
     /// The `HOST:PORT` from which the executor is fetched, if that is fixed.
     pub fetch_from: Option<String>,
     pub run_proxy: bool,
+    pub proxy_needs_nft: bool,
     pub proxy_path: Option<PathBuf>,
 }
 
@@ -53,6 +54,7 @@ impl Default for NodeCheck {
             executor_path: None,
             fetch_from: None,
             run_proxy: true,
+            proxy_needs_nft: false,
             proxy_path: None,
         }
     }

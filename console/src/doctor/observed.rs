@@ -32,8 +32,10 @@ pub(super) struct ObservedMachine {
     pub systemd: bool,
     pub runtime: Result<ObservedRuntime, CollectError>,
     pub iptables: bool,
-    /// Whether `br_netfilter` is loaded, or can be.
+    pub nft: bool,
+    /// Whether these modules of the kernel are loaded, or can be.
     pub bridge_netfilter: bool,
+    pub vxlan: bool,
     pub has_executor: bool,
     pub has_proxy: bool,
     /// The results of TCP connections to the executor's address and to the API server, where those are known.
@@ -60,6 +62,8 @@ pub(super) struct ObservedRuntime {
     pub process_visible: bool,
     /// The operator's CNI network, and its plugins.
     pub network: Result<Option<(String, Vec<String>)>, CollectError>,
+    /// The file that it comes from, even if that is invalid.
+    pub network_file: Option<PathBuf>,
     /// The files in the runtime's directories of plugins.
     pub plugins: Vec<String>,
 }

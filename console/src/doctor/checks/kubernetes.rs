@@ -1,7 +1,7 @@
 //! The API server, the scheduler's permissions there, and the Nodes' pod CIDRs.
 
 use ipnet::IpNet;
-use mesolet_runtime::NetworkPlugin;
+use mesolet_runtime::PodNetworkMode;
 
 use super::release;
 use crate::doctor::observed::{Flags, ObservedAgent, ObservedKubernetes, ObservedNode};
@@ -39,8 +39,8 @@ pub(super) fn check(report: &mut Findings, options: &ClusterCheck, api: &Observe
     }
     permissions(report, api);
     let network = &options.node.runtime.network;
-    if network.network_plugin != Some(NetworkPlugin::Runtime) {
-        pod_cidrs(report, api, agents, network.cni_conf_dir.is_some());
+    if let Some(mode) = network.cluster_mode() {
+        pod_cidrs(report, api, agents, mode == PodNetworkMode::Cni);
     }
 }
 
@@ -54,7 +54,7 @@ fn permissions(report: &mut Findings, observed: &ObservedKubernetes) {
     }
 }
 
-/// `own_network` is whether the operator has said that the agents have a CNI configuration.
+/// `own_network` is whether pods are on a CNI network, which may not need the ranges.
 fn pod_cidrs(report: &mut Findings, observed: &ObservedKubernetes, agents: &[ObservedAgent], own_network: bool) {
     let nodes = match &observed.nodes {
         Ok(nodes) => nodes,

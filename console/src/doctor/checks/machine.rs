@@ -2,7 +2,8 @@
 
 use mesolet_contract::agent_flags::is_clusterd;
 use mesolet_network::BRIDGE_PLUGINS;
-use mesolet_runtime::{CgroupDriver, NetworkPlugin, RuntimeCapability};
+use mesolet_runtime::PodNetworkMode;
+use mesolet_runtime::{CgroupDriver, RuntimeCapability};
 
 use super::release;
 use super::version::LAST_APACHE;
@@ -127,8 +128,8 @@ fn cgroup_driver(report: &mut Findings, observed: &ObservedMachine, found: &Obse
 
 fn network(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachine, found: &ObservedRuntime) {
     let (settings, supports) = (&options.runtime.network, |capability| found.info.capabilities.contains(&capability));
-    let bridge =
-        settings.pod_cidr.is_some() || options.cluster && settings.network_plugin != Some(NetworkPlugin::Runtime);
+    let mode = if options.cluster { settings.cluster_mode() } else { settings.pod_network };
+    let bridge = settings.pod_cidr.is_some() || options.cluster && mode == Some(PodNetworkMode::Mesolet);
     if supports(RuntimeCapability::DefaultBridge) && !bridge && !settings.uses_cni() {
         let (message, fix) = ("pods are on Docker's own bridge", "leave --network-plugin out");
         return match options.cluster {
@@ -137,9 +138,21 @@ fn network(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachin
         };
     }
     let dir = found.info.cni_conf_dir.display();
+    let is_foreign = mode == Some(PodNetworkMode::Mesolet) && found.network_file.is_some();
+    if let Some(file) = found.network_file.as_ref().filter(|_| is_foreign) {
+        let message = format!("with mesolet's own network, {} keeps the Node from being ready", file.display());
+        // With no flag, the cluster may have had a CNI network, which then stays.
+        let add = if settings.pod_network.is_some() { Findings::fail } else { Findings::warn };
+        add(report, "pod-network", message, "remove the file, or give --pod-network cni");
+    }
+    network_tools(report, options, observed, options.cluster && mode == Some(PodNetworkMode::Mesolet));
     let (network, needed) = match &found.network {
         Ok(Some((name, plugins))) => (format!("the network {name} in {dir}"), plugins.clone()),
         Ok(None) if bridge => ("mesolet's own bridge".to_owned(), BRIDGE_PLUGINS.map(str::to_owned).into()),
+        Ok(None) if options.cluster && mode == Some(PodNetworkMode::Cni) => {
+            let message = format!("there is no CNI configuration in {dir}, so the Node is not ready");
+            return report.warn("pod-network", message, "install the CNI network, or give --pod-network mesolet");
+        }
         Ok(None) => {
             let message = format!("there is no CNI configuration in {dir}, so only hostNetwork pods can run");
             return report.fail("cni", message, "install one, or give --pod-cidr for a bridge");
@@ -163,13 +176,29 @@ fn network(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachin
         let fix = format!("install them (Debian: containernetworking-plugins), or {or_else}");
         report.fail("cni", format!("{network} needs plugins that are not in {dirs}: {}", absent.join(", ")), fix);
     }
+}
+
+/// `own_network` is whether the node is part of a cluster on mesolet's own network.
+fn network_tools(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachine, own_network: bool) {
+    let modprobe = |module| format!("install the kernel's modules, and run `modprobe {module}`");
+    if !observed.nft && (own_network || options.cluster && options.proxy_needs_nft) {
+        let purpose =
+            if own_network { "NetworkPolicies, and keeping pods from Mesos" } else { "--proxy-mode nftables" };
+        report.fail("cni", format!("there is no nft, for {purpose}"), "install nftables");
+    }
+    if own_network && !observed.vxlan {
+        let message = "the kernel has no vxlan, so pods reach only the nodes on this node's link";
+        report.warn("cni", message, modprobe("vxlan"));
+    }
     if !observed.iptables {
         report.fail("cni", "there is no iptables, for host ports, Services and outbound traffic", "install iptables");
     }
-    if options.cluster && !observed.bridge_netfilter {
+    if own_network && !observed.bridge_netfilter {
+        let message = "the kernel has no br_netfilter, for NetworkPolicies and Services between the pods of one node";
+        report.fail("cni", message, modprobe("br_netfilter"));
+    } else if options.cluster && !observed.bridge_netfilter {
         let message = "the kernel has no br_netfilter, so a pod cannot reach a Service whose pod is on its own node";
-        let fix = "install the kernel's modules, and run `modprobe br_netfilter`";
-        report.warn("cni", message, fix);
+        report.warn("cni", message, modprobe("br_netfilter"));
     }
 }
 

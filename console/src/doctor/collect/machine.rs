@@ -42,6 +42,8 @@ pub(in crate::doctor) async fn node(options: &NodeCheck, mesos: Option<&MesosAcc
         runtime,
         iptables: find_program("iptables").is_some(),
         bridge_netfilter: Path::new("/proc/sys/net/bridge").exists() || has_module("br_netfilter"),
+        nft: find_program("nft").is_some(),
+        vxlan: has_module("vxlan"),
         has_executor: options.executor_path.as_ref().is_none_or(|path| is_program(Path::new(path))),
         has_proxy: options.proxy_path.as_ref().map_or(mesolet_network::proxy_to_serve().is_some(), |it| is_program(it)),
         fetch_dial,
@@ -63,6 +65,7 @@ async fn runtime(options: &mesolet_runtime::RuntimeOptions) -> Result<ObservedRu
         network: mesolet_network::cni::config::installed(&info.cni_conf_dir)
             .map(|found| found.map(|network| (network.name.clone(), network.plugin_types())))
             .map_err(CollectError::other),
+        network_file: mesolet_network::cni::config::files(&info.cni_conf_dir).into_iter().flatten().next(),
         plugins: files.filter(|it| is_program(&it.path())).map(|it| it.file_name().display().to_string()).collect(),
         info,
     })
@@ -91,8 +94,11 @@ fn cgroups() -> ObservedCgroups {
 
 fn has_module(name: &str) -> bool {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let modules = fs::read_to_string(format!("/lib/modules/{}/modules.dep", release.trim()));
-    modules.is_ok_and(|modules| modules.contains(&format!("/{name}.ko")))
+    let is_in = |list| {
+        let modules = fs::read_to_string(format!("/lib/modules/{}/{list}", release.trim()));
+        modules.is_ok_and(|modules| modules.contains(&format!("/{name}.ko")))
+    };
+    Path::new("/sys/module").join(name).exists() || ["modules.dep", "modules.builtin"].into_iter().any(is_in)
 }
 
 fn is_program(path: &Path) -> bool {

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use mesolet_proto::client::{self, Auth, Settings};
 use mesolet_proto::resources::{Resources, parse_resources};
+use mesolet_runtime::PodNetworkMode::{self, Cni, Mesolet};
 use mesolet_runtime::{CgroupDriver, NetworkPlugin, RuntimeCapability, RuntimeInfo, RuntimeKind};
 use mesolet_scheduler::ExecutorSource;
 
@@ -74,9 +75,17 @@ impl NodeFixture {
             missing_capabilities: Vec::new(),
             cgroups: ObservedCgroups { v2: false, controllers: words("cpu memory pids"), read_only: false },
             systemd: true,
-            runtime: Ok(ObservedRuntime { info, process_visible: true, network: Ok(None), plugins }),
+            runtime: Ok(ObservedRuntime {
+                info,
+                process_visible: true,
+                network: Ok(None),
+                network_file: None,
+                plugins,
+            }),
             iptables: true,
+            nft: true,
             bridge_netfilter: true,
+            vxlan: true,
             has_executor: true,
             has_proxy: true,
             fetch_dial: Some(Ok(())),
@@ -93,6 +102,15 @@ impl NodeFixture {
 
     fn runtime(&mut self) -> &mut ObservedRuntime {
         self.observed.runtime.as_mut().unwrap()
+    }
+
+    fn set_mode(&mut self, mode: PodNetworkMode) {
+        self.options.runtime.network.pod_network = Some(mode);
+    }
+
+    fn use_cni(&mut self) {
+        self.set_mode(Cni);
+        self.runtime().network = Ok(Some(("n".into(), words("bridge"))));
     }
 
     fn use_docker(&mut self) {
@@ -262,7 +280,14 @@ fn each_fault_of_a_node_is_one_finding() {
         (|it| { it.use_docker(); it.options.runtime.network.network_plugin = Some(NetworkPlugin::Runtime) },
             "cni", Warning, "other nodes"),
         (|it| it.observed.iptables = false, "cni", Failure, "iptables"),
-        (|it| it.observed.bridge_netfilter = false, "cni", Warning, "br_netfilter"),
+        (|it| it.observed.bridge_netfilter = false, "cni", Failure, "br_netfilter"),
+        (|it| it.observed.nft = false, "cni", Failure, "install nftables"),
+        (|it| it.observed.vxlan = false, "cni", Warning, "modprobe vxlan"),
+        (|it| it.runtime().network_file = Some("/d/10.conf".into()), "pod-network", Warning, "/d/10.conf"),
+        (|it| { it.set_mode(Mesolet); it.runtime().network_file = Some("/d/10.conf".into()) }, "pod-network", Failure, "--pod-network cni"),
+        (|it| { it.set_mode(Cni); it.observed.nft = false }, "pod-network", Warning, "no CNI configuration in /etc/cni/net.d"),
+        (|it| { it.use_cni(); it.observed.bridge_netfilter = false }, "cni", Warning, "br_netfilter"),
+        (|it| { it.use_cni(); (it.observed.nft, it.options.proxy_needs_nft) = (false, true) }, "cni", Failure, "--proxy-mode"),
         (|it| it.observed.fetch_dial = Some(Err(error("refused"))), "executor", Failure, "scheduler:1"),
         (|it| (it.options.executor_path, it.observed.has_executor) = (Some("/m".into()), false), "executor", Failure, "/m"),
         (|it| (it.options.proxy_path, it.observed.has_proxy) = (Some("/p".into()), false), "kube-proxy", Failure, "/p"),
@@ -352,7 +377,7 @@ fn each_fault_of_kubernetes_is_one_finding() {
         (|it| it.api().api_server_flags = None, "node-ports", Warning, "its default"),
         (|it| it.options.mesos.node_ports = "31500-32767".parse().ok(), "node-ports", Failure, "range=32001-32767"),
         (|it| it.node().pod_cidr = None, "pod-cidrs", Failure, "--allocate-node-cidrs"),
-        (|it| (it.node().pod_cidr, it.options.node.runtime.network.cni_conf_dir) = (None, Some("/c".into())),
+        (|it| (it.node().pod_cidr, it.options.node.runtime.network.pod_network) = (None, Some(Cni)),
             "pod-cidrs", Warning, "no podCIDR"),
         (|it| it.node().pod_cidr = "10.0.0.0/24".parse().ok(), "pod-cidrs", Failure, "the agent agent-1"),
         (|it| it.node().made_by_mesolet = false, "pod-cidrs", Failure, "--hostname"),
