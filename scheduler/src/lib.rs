@@ -47,7 +47,9 @@ pub use mesolet_placement::{Scoring, Strategy, Weights};
 
 pub use self::acls::MissingAcls;
 pub use self::artifacts::{ExecutorProvider, ExecutorSource};
-pub use self::cluster::{AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector};
+pub use self::cluster::{
+    AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, LoadBalancerOptions,
+};
 pub use self::cluster::{FRAMEWORK_ID, VolumeOptions, missing_permissions, pod_addresses, restart};
 pub use self::core::PlacementHarness;
 pub use self::driver::DriverError;

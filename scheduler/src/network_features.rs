@@ -8,6 +8,8 @@ use crate::framework::Framework;
 pub struct NetworkFeatures {
     pub needs_kube_proxy_permissions: bool,
     pub policy: PolicyEnforcement,
+    /// The scheduler's `--load-balancers`. It is no node's setting, so [`Self::new`] takes it to be on.
+    pub load_balancers: bool,
 }
 
 /// Who enforces NetworkPolicies.
@@ -31,7 +33,7 @@ impl NetworkFeatures {
             _ if cluster.network_policy => PolicyEnforcement::Enforced,
             _ => PolicyEnforcement::TurnedOff,
         };
-        Self { needs_kube_proxy_permissions: cluster.needs_kube_proxy_permissions(), policy }
+        Self { needs_kube_proxy_permissions: cluster.needs_kube_proxy_permissions(), policy, load_balancers: true }
     }
 
     pub(crate) fn of(framework: &Framework) -> Self {

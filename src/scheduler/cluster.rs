@@ -7,7 +7,9 @@ use anyhow::{Context, Result, ensure};
 use mesolet_contract::DEFAULT_KUBELET_PORT;
 use mesolet_daemon::duration;
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
-use mesolet_scheduler::{AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, Framework, VolumeOptions};
+use mesolet_scheduler::{
+    AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, Framework, LoadBalancerOptions, VolumeOptions,
+};
 
 #[derive(clap::Args)]
 #[group(id = "scheduler-cluster")]
@@ -40,6 +42,17 @@ pub(super) struct Options {
     /// How long a node's certificates last, if the cluster's signer allows that; executors renew them
     #[arg(long, value_name = "DURATION", default_value = "720h", value_parser = lifetime)]
     node_certificate_lifetime: Duration,
+    /// Serve LoadBalancer Services on the agents' own addresses
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set,
+          num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    load_balancers: bool,
+    /// Also serve those with no loadBalancerClass, and not only the class k8s.mesosphere.io/mesolet
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set,
+          num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    default_load_balancer: bool,
+    /// Which Nodes serve LoadBalancer Services, by attribute or label, as in --agent-selector [default: all]
+    #[arg(long, value_name = "RULES", requires = "kubeconfig")]
+    load_balancer_selector: Option<AgentSelector>,
 }
 
 fn lifetime(text: &str) -> Result<Duration> {
@@ -68,6 +81,11 @@ impl Options {
         if keep_executors {
             executor.suicide_timeout = Duration::ZERO;
         }
+        let load_balancers = self.load_balancers.then(|| LoadBalancerOptions {
+            selector: self.load_balancer_selector.unwrap_or_default(),
+            is_default: self.default_load_balancer,
+            api_server_port: server.parse::<http::Uri>().ok().and_then(|url| url.port_u16()),
+        });
         let server_authorities = CertificateOptions::authorities(&config);
         let client_authorities = match &self.kubelet_client_ca_file {
             Some(file) => {
@@ -90,6 +108,7 @@ impl Options {
             agent_selector: self.agent_selector.unwrap_or_default(),
             kubelet_port: self.kubelet_port,
             keep_executors,
+            load_balancers,
             namespace: self.namespace,
             rate: Rate { per_second: self.api_qps.into(), burst: self.api_qps.saturating_mul(2) },
         }))

@@ -96,6 +96,10 @@ impl FrameworkConfigMap {
         Self { api, namespace: namespace.to_owned(), name: name.to_owned(), state: Arc::default() }
     }
 
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
     pub(super) fn full_name(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }

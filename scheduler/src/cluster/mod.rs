@@ -13,6 +13,7 @@
 //! | `permissions` | Checks the scheduler's RBAC permissions, at the start and while it runs. |
 //! | `node_permissions`, `access_review` | Checks and creates those of nodes, and the calls that check one. |
 //! | `network` | Publishes what nodes need of other nodes' pods, and warns of policies that are not applied. |
+//! | `load_balancers` | Serves LoadBalancer Services on the agents' addresses. |
 //! | `config_map` | The ConfigMap that stores the journal, saved Nodes and volumes, and recovery if it is deleted. |
 //! | `identity` | Issues the certificates of each executor's node. |
 //! | `mesos_endpoints` | Publishes the addresses of Mesos, which nodes close to pods. |
@@ -28,6 +29,7 @@ mod access_review;
 mod config_map;
 mod eviction;
 mod identity;
+mod load_balancers;
 mod maintenance;
 mod mesos_endpoints;
 mod network;
@@ -57,7 +59,7 @@ use kube::{Api, Client};
 use mesolet_contract::identity::CertificateResponse;
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::Recorder;
-use mesolet_kubeapi::{Connection, Rate, Watched, explain, is_conflict_or_not_found, watch, watch_as, watch_pods};
+use mesolet_kubeapi::{Connection, Rate, Watched, watch, watch_as, watch_pods};
 use mesolet_placement::VolumeBinding;
 use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::v1::{AgentId, ExecutorId};
@@ -66,6 +68,8 @@ use tokio::task::JoinSet;
 pub(crate) use self::config_map::FrameworkConfigMap;
 use self::identity::CertificateIssuer;
 pub use self::identity::{AgentAccess, CertificateOptions};
+pub use self::load_balancers::LoadBalancerOptions;
+use self::load_balancers::{LoadBalancerEvent, LoadBalancers};
 pub(crate) use self::maintenance::Maintenance;
 pub(crate) use self::network::RecordCounts;
 pub use self::network::pod_addresses;
@@ -83,7 +87,7 @@ use self::pods::PodWritten;
 use self::provisioner::Provisioner;
 pub use self::provisioner::VolumeOptions;
 pub use self::selector::{AgentSelector, InvalidSelector};
-use self::work_queue::WriteFailed;
+use self::writes::log_failure;
 use crate::core::{Core, Notice};
 use crate::manifests::Journal;
 use crate::storage::Unpublished;
@@ -109,6 +113,8 @@ pub struct ClusterOptions {
     pub rate: Rate,
     pub certificates: CertificateOptions,
     pub volumes: VolumeOptions,
+    /// `None` turns LoadBalancer Services off.
+    pub load_balancers: Option<LoadBalancerOptions>,
 }
 
 /// The result of a watch or of a background call.
@@ -118,6 +124,7 @@ pub(crate) enum ClusterEvent {
     Object(Box<ObjectEvent>),
     PodWritten(Box<PodWritten>),
     NodeWritten(NodeWritten),
+    LoadBalancer(LoadBalancerEvent),
     Publisher(Box<PublisherEvent>),
     /// The attempt to bind a pod's claims has ended, and these bindings were not written.
     ClaimsWritten(Vec<VolumeBinding>),
@@ -130,6 +137,7 @@ pub(crate) struct Cluster {
     pub(crate) pods: PodController,
     pub(crate) nodes: NodeController,
     objects: ObjectCache,
+    load_balancers: Option<LoadBalancers>,
     publisher: Publisher,
     watches: SelectAll<BoxStream<'static, ClusterEvent>>,
     calls: JoinSet<ClusterEvent>,
@@ -150,7 +158,9 @@ impl ClusterOptions {
     /// Returns once the API server answers, and grants every permission that the scheduler needs.
     pub(crate) async fn open_config_map(&self, framework: &Framework) -> Result<FrameworkConfigMap, Error> {
         let client = self.connection.client(Rate::UNLIMITED);
-        permissions::check(&client, &self.namespace, &framework.name, NetworkFeatures::of(framework)).await?;
+        let features =
+            NetworkFeatures { load_balancers: self.load_balancers.is_some(), ..NetworkFeatures::of(framework) };
+        permissions::check(&client, &self.namespace, &framework.name, features).await?;
         Ok(FrameworkConfigMap::new(client, &self.namespace, &framework.name))
     }
 }
@@ -181,6 +191,7 @@ impl Cluster {
             pods: PodController::new(scheduler_name),
             nodes: NodeController::new(agent_selector, core.placer().max_pods(), owner, saved_nodes),
             objects: ObjectCache::default(),
+            load_balancers: None,
             publisher: Publisher::start(&connection, &recorder, config_map.full_name(), network.policy),
             watches: SelectAll::new(),
             calls: JoinSet::new(),
@@ -214,6 +225,13 @@ impl Cluster {
             }
             cluster.watches.push(watch);
         }
+        let (client, name) = (cluster.pod_client.clone(), cluster.config_map.name().to_owned());
+        if let Some(options) = options.load_balancers {
+            let api = (client, cluster.recorder.clone());
+            cluster.load_balancers = Some(LoadBalancers::start(options, &name, api, core, &cluster.nodes).await);
+        } else {
+            cluster.background_tasks.spawn(load_balancers::withdraw(client, name));
+        }
         Ok(cluster)
     }
 
@@ -231,6 +249,7 @@ impl Cluster {
             Some(event) = self.watches.next() => event,
             Some(joined) = self.calls.join_next() => joined.unwrap_or_else(|error| resume_unwind(error.into_panic())),
             Some(event) = self.publisher.next_event() => ClusterEvent::Publisher(Box::new(event)),
+            Some(event) = LoadBalancers::next_event(&mut self.load_balancers) => ClusterEvent::LoadBalancer(event),
             (agent, executor, reply) = self.issuer.next_reply() => ClusterEvent::CertificateReply(agent, executor, reply),
         }
     }
@@ -245,6 +264,9 @@ impl Cluster {
     }
 
     fn dispatch(&mut self, now: Instant, core: &mut Core, event: ClusterEvent) {
+        if matches!(event, ClusterEvent::Node(_) | ClusterEvent::NodeWritten(_)) {
+            self.load_balancers.iter_mut().for_each(|it| it.request_sync(now));
+        }
         let Self { pods, nodes, objects, .. } = self;
         match event {
             ClusterEvent::Pod(event) => {
@@ -256,6 +278,11 @@ impl Cluster {
                 nodes.handle_watch(now, core, event);
             }
             ClusterEvent::Publisher(event) => return self.publisher.handle_event(now, *event),
+            ClusterEvent::LoadBalancer(event) => {
+                if let Some(load_balancers) = &mut self.load_balancers {
+                    load_balancers.handle_event(now, event);
+                }
+            }
             ClusterEvent::Object(event) => objects.handle_watch(core, *event),
             ClusterEvent::PodWritten(done) => pods.handle_written(now, core, nodes, *done),
             ClusterEvent::NodeWritten(done) => nodes.handle_written(now, core, done),
@@ -289,6 +316,7 @@ impl Cluster {
                 let provisioner = Provisioner { client, master, recorder, config_map, missing_acls, saved };
                 self.background_tasks.spawn(provisioner.run(options, framework.to_string()));
             }
+            Notice::ServicePortsChanged => self.load_balancers.iter_mut().for_each(|it| it.request_sync(now)),
             Notice::BindVolumes(volumes) => _ = self.calls.spawn(bind_claims(self.pod_client.clone(), volumes.clone())),
             _ => {}
         }
@@ -298,13 +326,19 @@ impl Cluster {
         self.nodes.handle_timeout(now, core);
         self.nodes.restart_drained(core, |node| self.pods.is_drained(node));
         self.pods.handle_timeout(now, core, &self.nodes);
+        self.load_balancers.iter_mut().for_each(|it| it.handle_timeout(now, core, &self.nodes));
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
-        [self.pods.poll_timeout(), self.nodes.poll_timeout(), self.publisher.records.poll_timeout()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.pods.poll_timeout(),
+            self.nodes.poll_timeout(),
+            self.load_balancers.as_ref().and_then(LoadBalancers::poll_timeout),
+            self.publisher.records.poll_timeout(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub(crate) fn record_counts(&self) -> RecordCounts {
@@ -327,6 +361,7 @@ impl Cluster {
             self.is_listing_tasks = true;
             self.calls.spawn(past_tasks::list(self.master.clone(), framework).map(ClusterEvent::PastTasks));
         }
+        self.load_balancers.iter_mut().for_each(|it| it.start_writes(now));
         self.pods.poll_events().into_iter().for_each(|event| self.recorder.record(event));
         while let Some((uid, (name, write))) = self.pods.poll_write(now, &self.nodes) {
             let client = self.pod_client.clone();
@@ -381,13 +416,4 @@ async fn bind_claims(client: Client, mut bindings: Vec<VolumeBinding>) -> Cluste
         bindings.pop();
     }
     ClusterEvent::ClaimsWritten(bindings)
-}
-
-fn log_failure(kind: &str, name: &impl std::fmt::Display, error: &kube::Error) -> WriteFailed {
-    if is_conflict_or_not_found(error) {
-        tracing::debug!("{kind} {name} has changed: {}", explain(error));
-    } else {
-        tracing::warn!("cannot write {kind} {name}, and will try again: {}", explain(error));
-    }
-    WriteFailed
 }

@@ -57,6 +57,11 @@ const REQUIRED: &[Rule] = &[
 ];
 const PUBLISH: Rule =
     ("", "configmaps", &["get", "list", "watch", "create", "update", "patch", "delete"], Scope::Namespace(NAMESPACE));
+const LOAD_BALANCERS: &[Rule] = &[
+    ("", "services", &["list", "watch"], Scope::ClusterWide),
+    ("", "services/status", &["patch"], Scope::ClusterWide),
+    ("discovery.k8s.io", "endpointslices", &["list", "watch"], Scope::ClusterWide),
+];
 const WATCH_POLICIES: Rule = ("networking.k8s.io", "networkpolicies", &["list", "watch"], Scope::ClusterWide);
 
 /// Waits for an API server that is not up yet, but not for one that refuses the credentials.
@@ -121,6 +126,7 @@ pub async fn missing_permissions(
     let lacks_wildcard = denied(client, approval("kubernetes.io/*")).await?.is_some();
     let mut rules = REQUIRED.to_vec();
     rules.extend((features.policy != PolicyEnforcement::LeftToCni).then_some(WATCH_POLICIES));
+    rules.extend(LOAD_BALANCERS.iter().filter(|_| features.load_balancers));
     let mut required = actions(&rules, (namespace, framework));
     required.extend(identity::SIGNERS.into_iter().filter(|_| lacks_wildcard).map(approval));
     all_missing(client, required, features).await

@@ -7,7 +7,7 @@ use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use mesolet_contract::TaskId;
 use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
-use mesolet_kubeapi::{DecodedPod, lease, pods, status_code};
+use mesolet_kubeapi::{DecodedPod, explain, is_conflict_or_not_found, lease, pods, status_code};
 use mesolet_placement::VolumeBinding;
 use mesolet_pod::admission::PREEMPT_ANNOTATION;
 use mesolet_pod::{NamespacedName, PodUid};
@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 use super::nodes::NodeWrite;
 use super::pods::PodWrite;
+use super::work_queue::WriteFailed;
 
 pub(super) async fn pod(
     client: Client,
@@ -103,8 +104,17 @@ pub(super) async fn claim_binding(client: Client, binding: &VolumeBinding) -> ku
     }
 }
 
+pub(super) fn log_failure(kind: &str, name: &impl std::fmt::Display, error: &kube::Error) -> WriteFailed {
+    if is_conflict_or_not_found(error) {
+        tracing::debug!("{kind} {name} has changed: {}", explain(error));
+    } else {
+        tracing::warn!("cannot write {kind} {name}, and will try again: {}", explain(error));
+    }
+    WriteFailed
+}
+
 /// Sets these fields of each condition to the current time, unless they have a value.
-fn with_timestamps(status: &Value, fields: &[&str]) -> Value {
+pub(super) fn with_timestamps(status: &Value, fields: &[&str]) -> Value {
     let (mut status, now) = (status.clone(), json!(Time(Timestamp::now())));
     for condition in status.get_mut("conditions").and_then(Value::as_array_mut).into_iter().flatten() {
         for field in fields {

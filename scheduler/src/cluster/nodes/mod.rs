@@ -6,6 +6,8 @@ pub(super) mod object;
 pub(super) mod saved;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kube::api::Preconditions;
@@ -40,6 +42,15 @@ pub(crate) enum NodeWrite {
 
 /// A write to the named Node, and how it ended.
 pub(crate) type NodeWritten = (String, NodeWrite, WriteResult<Box<ObservedNode>>);
+
+/// One of the framework's Nodes, as LoadBalancer Services need it.
+#[derive(Clone, Debug)]
+pub(super) struct ServingNode {
+    pub(super) agent: AgentId,
+    pub(super) node: Arc<mesolet_placement::Node>,
+    pub(super) address: IpAddr,
+    pub(super) is_ready: bool,
+}
 
 /// The state for one Node name.
 #[derive(Default)]
@@ -113,6 +124,14 @@ impl NodeController {
 
     pub(super) fn object(&self, name: &str) -> Option<&ObservedNode> {
         self.nodes.get(name)?.object.as_deref()
+    }
+
+    pub(super) fn serving(&self) -> impl Iterator<Item = ServingNode> {
+        self.nodes.values().filter_map(|tracked| {
+            let (object, agent) = (tracked.object.as_ref().filter(|it| !it.deleting)?, tracked.agent.clone()?);
+            let (node, is_ready) = (object.node.clone(), object.has_ready_kubelet());
+            Some(ServingNode { agent, node, address: object.address?, is_ready })
+        })
     }
 
     /// Why the agent's Node is not ready, if it has one that is not.

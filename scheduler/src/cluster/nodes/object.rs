@@ -1,6 +1,7 @@
 //! Reads the fields of a Node that the scheduler needs, and builds new Nodes and patches.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Node, Taint};
@@ -23,7 +24,7 @@ pub(crate) const CONFIG_MAP: &str = "k8s.mesosphere.io/framework-config-map";
 pub(crate) const MAINTENANCE: &str = "k8s.mesosphere.io/maintenance";
 
 /// A node with no executor has no kube-proxy to take a load balancer's traffic.
-const NO_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub(crate) const NO_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 /// The value of that label when the scheduler sets it, as opposed to an operator.
 const IDLE_LABEL_VALUE: &str = "mesolet-idle";
 pub(crate) const IDLE_REASON: &str = "NoExecutor";
@@ -38,6 +39,7 @@ pub(crate) struct ObservedNode {
     pub(crate) uid: Option<String>,
     pub(crate) version: Option<String>,
     pub(crate) deleting: bool,
+    pub(super) address: Option<IpAddr>,
     /// The API server puts the taint on every new Node, and the node lifecycle controller removes it.
     pub(crate) has_not_ready_taint: bool,
     pub(crate) settings: NodeSettings,
@@ -96,10 +98,12 @@ impl ObservedNode {
     pub(crate) fn of(node: &Node) -> Box<Self> {
         let annotation = |key| node.metadata.annotations.as_ref()?.get(key);
         let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+        let mut addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
         Box::new(Self {
             node: Arc::new(mesolet_placement::Node::from_api(node)),
             uid: node.metadata.uid.clone(),
             version: node.metadata.resource_version.clone(),
+            address: addresses.find(|it| it.type_ == "InternalIP").and_then(|it| it.address.parse().ok()),
             deleting: node.metadata.deletion_timestamp.is_some(),
             has_not_ready_taint: taints.any(|taint| taint.key == "node.kubernetes.io/not-ready"),
             ready_condition: ReadyCondition::of(node),
