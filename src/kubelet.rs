@@ -74,7 +74,10 @@ async fn serve(options: &Options, node: LocalNode, sources: sources::Sources) ->
     // The cluster network is opt-in: tools that set up a standalone node often bring their own, and kube-proxy.
     let network = (options.runtime.network.await_pod_cidr || options.proxy_kubeconfig.is_some()).then(|| {
         let proxy_kubeconfig = watch::channel(options.proxy_kubeconfig.clone()).1;
-        NetworkParts { options: options.network.clone(), proxy_kubeconfig, fetch_dir: None, starts_afresh: false }
+        let (mut network, pods) = (options.network.clone(), &options.runtime.network);
+        // With no bridge there is nothing to enforce, and pods need not wait for the API server to learn that.
+        network.network_policy &= pods.await_pod_cidr || pods.pod_cidr.is_some();
+        NetworkParts { options: network, proxy_kubeconfig, fetch_dir: None, starts_afresh: false, has_scheduler: false }
     });
     let name = node.name.clone();
     let start = async {

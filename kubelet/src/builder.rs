@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mesolet_config::ClusterNetworkOptions;
-use mesolet_network::NodeNetwork;
+use mesolet_kubeapi::Rate;
 use mesolet_network::cni::NodeState;
+use mesolet_network::{NodeNetwork, PodGate};
 use mesolet_podsource::{Source, Update};
 use mesolet_runtime::Runtime;
 use tokio::sync::{mpsc, watch};
@@ -43,6 +44,8 @@ pub struct NetworkParts {
     pub fetch_dir: Option<PathBuf>,
     /// Whether to undo an earlier incarnation's changes to the machine first.
     pub starts_afresh: bool,
+    /// Whether a mesolet scheduler publishes the cluster's pods.
+    pub has_scheduler: bool,
 }
 
 /// Dropping it leaves the pods running.
@@ -58,14 +61,19 @@ impl NodeBuilder {
     pub async fn start(self) -> Result<RunningNode, Error> {
         let api = self.kubelet.cluster.as_ref().map(|cluster| cluster.connection.clone());
         let (updates, queued) = mpsc::channel(QUEUED_UPDATES);
-        let kubelet = Arc::new(Kubelet::start(self.kubelet, queued).await?);
+        let network = self.network.zip(api.clone()).map(|(parts, api)| {
+            let gate = PodGate::new(parts.options.network_policy.then(|| api.client(Rate::UNLIMITED)));
+            (parts, api, gate)
+        });
+        let gate = network.as_ref().map(|(_, _, gate)| gate.clone());
+        let kubelet = Arc::new(Kubelet::start(self.kubelet, queued, gate).await?);
         let mut services = JoinSet::new();
         services.spawn(collect_network_garbage(kubelet.deps.runtime.clone()));
         if let Some(ServerParts { listener, tls }) = self.server {
             services.spawn(server::serve(kubelet.server.clone(), listener, tls, api.clone()));
         }
-        if let Some((NetworkParts { options, proxy_kubeconfig, fetch_dir, starts_afresh }, api)) = self.network.zip(api)
-        {
+        if let Some((parts, api, gate)) = network {
+            let NetworkParts { options, proxy_kubeconfig, fetch_dir, starts_afresh, has_scheduler } = parts;
             let (former_pod_cidrs, ranges) = watch::channel(Vec::new());
             let deps = kubelet.deps.clone();
             let (node, runtime) = (deps.node.clone(), deps.runtime.clone());
@@ -84,6 +92,8 @@ impl NodeBuilder {
                 proxy_kubeconfig,
                 former_pod_cidrs,
                 starts_afresh,
+                has_scheduler,
+                gate,
                 readiness: kubelet.deps.cluster.as_ref().map(|it| it.network_readiness.clone()).unwrap_or_default(),
             };
             services.spawn(async { match mesolet_network::run(network).await {} });

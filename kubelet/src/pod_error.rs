@@ -71,5 +71,5 @@ reasons! {
     // A container has no image.
     ErrImageNeverPull, ErrImagePull, ImageInspectError, ImagePullBackOff, InvalidImageName,
     // A container cannot start.
-    CrashLoopBackOff, CreateContainerConfigError, CreateContainerError, PostStartHookError, RunContainerError,
+    CrashLoopBackOff, CreateContainerConfigError, CreateContainerError, NetworkNotReady, PostStartHookError, RunContainerError,
 }

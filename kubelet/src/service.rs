@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt, Shared};
 use mesolet_config::KubeletConfig;
+use mesolet_network::PodGate;
 use mesolet_podsource::{Source, Update};
 use mesolet_runtime::Runtime;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -58,7 +59,11 @@ pub struct Kubelet {
 
 impl Kubelet {
     /// Removes the containers of any other [`LocalNode::incarnation`]. The rest are adopted as sources name their pods.
-    pub(crate) async fn start(parts: KubeletParts, updates: mpsc::Receiver<(Source, Update)>) -> Result<Self, Error> {
+    pub(crate) async fn start(
+        parts: KubeletParts,
+        updates: mpsc::Receiver<(Source, Update)>,
+        gate: Option<PodGate>,
+    ) -> Result<Self, Error> {
         let KubeletParts { node, runtime, settings, machine, sources, cluster, policy } = parts;
         configure_process(node.options.oom_score_adj);
         let crashes = Arc::new(Crashes::open(node.root_dir()));
@@ -81,7 +86,10 @@ impl Kubelet {
             runtime: runtime.clone(),
             cgroups: cgroups.clone(),
             images: Arc::new(images),
-            cluster: cluster.clone().map(|parts| Arc::new(Cluster::new(parts, &settings.current().api_client))),
+            cluster: cluster
+                .clone()
+                .map(|parts| Arc::new(Cluster::new(parts, &settings.current().api_client, gate.clone()))),
+            gate,
             reports: reports.clone(),
             events: Arc::new(EventLog::new(metrics.clone(), policy.redact_log)),
             router: Default::default(),

@@ -65,6 +65,7 @@ pub(crate) fn open(
         proxy_kubeconfig,
         fetch_dir: Some(sandbox),
         starts_afresh: is_first_child,
+        has_scheduler: true,
     };
     let inputs = ClusterInputs { api, tls: identity.tls.subscribe(), network };
     let ((responses, received), (event_sender, events)) = (mpsc::channel(4), mpsc::channel(4));

@@ -41,7 +41,7 @@ pub(super) async fn sync(node_name: &str, client: &Client, mut latest: LatestRep
     let mut changes = watch(api, &format!("metadata.name={},spec.nodeName={node_name}", name.name));
     let (mut stored, mut listed, mut retry) = (None::<ApiServerPod>, false, WriteRetry::default());
     loop {
-        let report = debounced(&mut latest).await;
+        let report = debounced(&mut latest, |_| false).await;
         if report.removal.is_some() {
             let mirror = stored.as_ref().filter(|stored| mirrored_uid(&stored.pod) == Some(report.uid.as_str()));
             let Some(mirror) = mirror else { return };

@@ -28,6 +28,7 @@ use mesolet_config::ApiClientConfig;
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Connection, Rate, status_code};
+use mesolet_network::PodGate;
 use mesolet_pod::PodUid;
 use mesolet_podsource::Source;
 use tokio::sync::broadcast::error::RecvError;
@@ -57,6 +58,7 @@ pub struct ClusterParts {
 pub(crate) struct Cluster {
     client: Client,
     parts: ClusterParts,
+    gate: Option<PodGate>,
     pub(crate) node_cache: Arc<NodeCache>,
     pub(crate) network_readiness: mesolet_network::Readiness,
     config_maps: SharedCaches<ConfigMap>,
@@ -66,12 +68,13 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    pub(crate) fn new(parts: ClusterParts, settings: &ApiClientConfig) -> Self {
+    pub(crate) fn new(parts: ClusterParts, settings: &ApiClientConfig, gate: Option<PodGate>) -> Self {
         let client =
             parts.connection.client(Rate { per_second: settings.kube_api_qps.into(), burst: settings.kube_api_burst });
         Self {
             client,
             parts,
+            gate,
             node_cache: <_>::default(),
             network_readiness: <_>::default(),
             config_maps: <_>::default(),
@@ -103,7 +106,7 @@ pub(crate) async fn run(
         tokio::join!(node::sync(&state, &cluster, &recorder), mirrors, forward_events(notices, &recorder), writer);
     };
     tokio::select! {
-        () = sync_pods(&node.name, reports.subscribe(), &cluster.client, &state.evictor.metrics, &finish) => {}
+        () = sync_pods(&node.name, reports.subscribe(), &cluster, &state.evictor.metrics, &finish) => {}
         () = background => {}
     }
 }
@@ -126,10 +129,11 @@ async fn forward_events(mut notices: broadcast::Receiver<KubeletNotice>, recorde
 async fn sync_pods(
     node_name: &str,
     mut reports: PodReports,
-    client: &Client,
+    cluster: &Cluster,
     metrics: &Metrics,
     finish: &CancellationToken,
 ) {
+    let (client, gate) = (&cluster.client, cluster.gate.as_ref());
     let mut senders: BTreeMap<PodUid, watch::Sender<Arc<PodReport>>> = BTreeMap::new();
     let mut writers = FuturesUnordered::new();
     loop {
@@ -144,7 +148,7 @@ async fn sync_pods(
             let source = report.source;
             writers.push(async move {
                 match source {
-                    Source::ApiServer => status::sync(client, metrics, latest).await,
+                    Source::ApiServer => status::sync(client, metrics, gate, latest).await,
                     _ => mirror::sync(node_name, client, latest).await,
                 }
             });

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{Pod, PodCondition, PodStatus};
 use kube::Client;
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::{explain, pods, resource_version_number};
+use mesolet_network::PodGate;
 use mesolet_pod::{PodExt, PodUid};
 use serde_json::{Map, Value, json};
 use tokio::sync::watch;
@@ -35,7 +36,7 @@ const DETAIL_FIELDS: [&str; 9] = [
 
 pub(super) type LatestReport = watch::Receiver<Arc<PodReport>>;
 
-pub(super) async fn sync(client: &Client, metrics: &Metrics, mut latest: LatestReport) {
+pub(super) async fn sync(client: &Client, metrics: &Metrics, gate: Option<&PodGate>, mut latest: LatestReport) {
     let first = latest.borrow().pod.clone();
     // If the pod was already terminal when this kubelet first saw it, keep the stored status: this kubelet may no
     // longer know how the containers exited.
@@ -43,7 +44,13 @@ pub(super) async fn sync(client: &Client, metrics: &Metrics, mut latest: LatestR
     let (mut stored, mut retry) = (ApiServerPod::new(first), WriteRetry::default());
     let mut changed_at = Instant::now();
     loop {
-        let report = debounced(&mut latest).await;
+        // The pod's first container may be waiting for the scheduler to learn its address.
+        let stored_ip = stored.pod.status.as_ref().and_then(|status| status.pod_ip.as_ref());
+        let has_awaited_ip = |report: &PodReport| {
+            report.status.pod_ip.as_ref().is_some_and(|ip| Some(ip) != stored_ip)
+                && gate.is_some_and(PodGate::awaits_records)
+        };
+        let report = debounced(&mut latest, has_awaited_ip).await;
         stored.observe(&report.pod);
         let write = async {
             let version = resource_version_number(&*stored.pod);
@@ -66,10 +73,11 @@ pub(super) async fn sync(client: &Client, metrics: &Metrics, mut latest: LatestR
     }
 }
 
-/// The latest report, after waiting up to [`MERGE_WINDOW`] if the pod is still pending.
-pub(super) async fn debounced(latest: &mut LatestReport) -> Arc<PodReport> {
-    let is_urgent =
-        |report: &Arc<PodReport>| report.stage >= Stage::Stopped || report.status.phase.as_deref() != Some("Pending");
+/// The latest report, after waiting up to [`MERGE_WINDOW`] if the pod is still pending and nothing awaits the report.
+pub(super) async fn debounced(latest: &mut LatestReport, is_awaited: impl Fn(&PodReport) -> bool) -> Arc<PodReport> {
+    let is_urgent = |report: &Arc<PodReport>| {
+        report.stage >= Stage::Stopped || report.status.phase.as_deref() != Some("Pending") || is_awaited(report)
+    };
     _ = tokio::time::timeout(MERGE_WINDOW, latest.wait_for(is_urgent)).await;
     latest.borrow_and_update().clone()
 }

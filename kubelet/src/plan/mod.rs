@@ -254,6 +254,14 @@ impl Planner {
         self.prepared || !self.has_early_sandbox
     }
 
+    pub(crate) fn has_ready_sandbox(&self) -> bool {
+        self.ready_sandbox().is_some()
+    }
+
+    pub(crate) fn sandbox_has_containers(&self) -> bool {
+        self.containers.iter().any(|container| container.ran_in(self.ready_sandbox()))
+    }
+
     /// The sandbox in which containers start: the newest one, if it is ready.
     fn ready_sandbox(&self) -> Option<&SandboxId> {
         let (id, newest) = self.sandboxes.iter().max_by_key(|(_, sandbox)| sandbox.attempt)?;

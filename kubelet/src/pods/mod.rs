@@ -7,7 +7,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -67,6 +67,8 @@ pub(crate) struct PodLoop {
     pub(crate) sources_ready: CancellationToken,
     /// A one-way signal: cancelled once the orphans are gone too.
     pub(crate) orphans_removed: CancellationToken,
+    /// The pods that were running at the start, and that no worker has reported on yet.
+    unadopted: BTreeSet<PodUid>,
 }
 
 impl PodLoop {
@@ -79,10 +81,11 @@ impl PodLoop {
         }
         let allocated = |uid: &PodUid| Some((uid.clone(), worker::allocated_resources(&deps.node, uid)?));
         let allocations = found.keys().filter_map(allocated).collect();
+        let unadopted = found.iter().filter(|(_, pod)| !pod.running.is_empty()).map(|(uid, _)| uid.clone()).collect();
         let mut table = PodTable::new(found, admitter, deps.crashes.clone());
         table.restore_allocations(allocations);
         let (tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed) = Default::default();
-        Ok(Self { table, merger, deps, tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed })
+        Ok(Self { table, merger, deps, tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed, unadopted })
     }
 
     /// Returns true once it has shut down, and false if it detached.
@@ -97,6 +100,7 @@ impl PodLoop {
         let mut relist_interval = settings.current().sync_period();
         let mut next_relist = Instant::now() + relist_interval;
         let mut idle = heap::IdleTimer::default();
+        self.check_adoption();
         while !self.table.is_shut_down() {
             let idle_at = idle.deadline().map(Instant::from_std);
             tokio::select! {
@@ -105,7 +109,12 @@ impl PodLoop {
                         self.handle_change(change);
                     }
                 }
-                report = reports.next() => if !self.table.handle_report(&report) { continue },
+                report = reports.next() => {
+                    let was_unadopted = self.unadopted.remove(&report.uid);
+                    if !self.table.handle_report(&report) && !was_unadopted {
+                        continue;
+                    }
+                }
                 Some(exited) = self.tasks.join_next() => {
                     let uid = exited.map_err(|error| Error::WorkerCrashed(error.into()))?;
                     self.mailboxes.remove(&uid);
@@ -162,9 +171,20 @@ impl PodLoop {
             if self.table.orphans_are_removed() {
                 self.orphans_removed.cancel();
             }
+            self.check_adoption();
             idle.record_activity(Instant::now().into_std());
         }
         Ok(true)
+    }
+
+    /// Tells the firewall when it has every running pod that will stay.
+    fn check_adoption(&mut self) {
+        if self.sources_ready.is_cancelled() {
+            self.unadopted.retain(|uid| self.mailboxes.contains_key(uid));
+        }
+        if let Some(gate) = self.deps.gate.as_ref().filter(|_| self.unadopted.is_empty()) {
+            gate.set_complete();
+        }
     }
 
     fn handle_change(&mut self, change: PodChange) {

@@ -3,11 +3,12 @@
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use mesolet_config::KubeletConfig;
+use mesolet_network::PodGate;
 use mesolet_pod::{PodBundle, PodExt};
 use mesolet_podsource::Source;
 use mesolet_runtime::{ContainerId, Runtime};
@@ -37,6 +38,8 @@ pub(crate) struct Dependencies {
     pub(crate) cgroups: Arc<dyn PodCgroups>,
     pub(crate) images: Arc<Images>,
     pub(crate) cluster: Option<Arc<Cluster>>,
+    /// `None` if the node has no firewall for its pods.
+    pub(crate) gate: Option<PodGate>,
     pub(crate) reports: Arc<ReportStore>,
     pub(crate) events: Arc<EventLog>,
     pub(crate) router: Arc<EventRouter>,
@@ -59,6 +62,10 @@ pub(crate) struct ActionContext {
     /// The pod's `startTime`.
     pub(super) started: Timestamp,
     pub(super) ips: Vec<IpAddr>,
+    /// A container has run in the current sandbox.
+    pub(super) sandbox_has_containers: bool,
+    /// Set once the firewall has had every policy that is older than the pod.
+    pub(super) policies_synced: Arc<OnceLock<()>>,
     pub(super) prepared: Arc<Mutex<Prepared>>,
     /// Why the last checkpoint could not be saved. No container starts while this is set.
     pub(super) checkpoint_error: Option<Arc<std::io::Error>>,
@@ -89,6 +96,8 @@ impl ActionContext {
             bundle,
             pod_for_cgroup: None,
             ips: Vec::new(),
+            sandbox_has_containers: false,
+            policies_synced: Arc::default(),
             prepared: Arc::default(),
             checkpoint_error: None,
             stopping: CancellationToken::new(),

@@ -53,7 +53,8 @@ impl ActionContext {
             let reason = Reason::FailedCreatePodSandBox;
             spec::resolve_runtime_class(&self.pod_context()).await.map_err(|error| PodError::new(reason, error))?;
             let spec = self.sandbox_spec(attempt, reason).await?;
-            let status = self.deps.runtime.run_sandbox(&spec).await.map_err(|error| PodError::new(reason, error))?;
+            let (status, ()) = tokio::join!(self.deps.runtime.run_sandbox(&spec), self.sync_policies_early());
+            let status = status.map_err(|error| PodError::new(reason, error))?;
             Ok(Observation::Sandbox(Box::new((self.labels(attempt), status))))
         };
         let result = self.deps.sandbox_starts.run_or_cancel(&self.stopping, run).await;
@@ -67,6 +68,7 @@ impl ActionContext {
     }
 
     pub(super) async fn create_container(&self, new: &NewContainer) -> Result<Observation, PodError> {
+        self.wait_for_firewall().await?;
         let (context, name) = (self.pod_context(), &new.container);
         let PodContext { node, pod, machine, settings, .. } = &context;
         let container = self.container(name).ok_or_else(|| config_error(format!("the pod has no container {name}")))?;

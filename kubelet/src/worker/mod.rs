@@ -12,6 +12,7 @@ mod checkpoint;
 mod context;
 mod create;
 mod early_sandbox;
+mod firewall;
 mod inspect;
 mod mailbox;
 mod metrics;
@@ -31,6 +32,7 @@ use futures::future::{AbortHandle, BoxFuture, FutureExt, abortable};
 use futures::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
 use mesolet_kubeapi::trace::{self, Trace};
+use mesolet_network::LocalPod;
 use mesolet_podsource::Source;
 use tokio::sync::mpsc;
 
@@ -117,6 +119,7 @@ impl Worker {
         // If the sandbox is already up, it may have died while no worker watched it.
         let (mailbox, was_unwatched) = (self.mailbox.clone(), sandbox.task.is_finished());
         (self.context.stopping, self.trace) = (sandbox.context.stopping, sandbox.trace);
+        self.context.policies_synced = sandbox.context.policies_synced;
         self.handle_input(Input::EarlySandboxStarted);
         self.begin(async move {
             let input = sandbox.task.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
@@ -171,6 +174,8 @@ impl Worker {
         let retry = self.save_checkpoint().await;
         self.context.started = self.planner.started;
         self.context.ips = self.planner.ips.clone();
+        self.context.sandbox_has_containers = self.planner.sandbox_has_containers();
+        self.tell_firewall();
         self.context.pod_for_cgroup = self.planner.pod_for_cgroup();
         if self.planner.stage > Stage::Running {
             self.context.stopping.cancel();
@@ -184,6 +189,14 @@ impl Worker {
         }
         let until = |time: Timestamp| Duration::try_from(time.duration_since(self.context.now())).unwrap_or_default();
         self.planner.poll_timeout().map(until).into_iter().chain(retry).min()
+    }
+
+    fn tell_firewall(&self) {
+        let (context, is_connected) = (&self.context, self.planner.has_ready_sandbox() && !self.context.ips.is_empty());
+        let Some(gate) = context.gate() else { return };
+        let (pod, has_containers) = (context.bundle.pod().clone(), context.sandbox_has_containers);
+        let pod = is_connected.then(|| LocalPod { pod, addresses: context.ips.clone(), has_containers });
+        gate.set_pod(context.bundle.uid(), pod.filter(|_| self.planner.stage < Stage::Released));
     }
 
     /// Returns the delay before a retry. A failure blocks only container starts, so that pods can end on a full disk.

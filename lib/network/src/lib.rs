@@ -8,6 +8,10 @@
 //! | `peers` | Each node's pod CIDR and address, from the API server. |
 //! | `routes` | Routes to the other nodes' pods. |
 //! | `masquerade` | Keeps the source address of traffic between pods. |
+//! | `location` | Whether the node's pods are on mesolet's bridge. |
+//! | `firewall` | Keeps the rules for the node's pods up to date, and holds each new pod at the [`PodGate`]. |
+//! | [`policy`] | NetworkPolicy, as pure functions. |
+//! | `nft` | mesolet's own nftables tables. |
 //! | `bridge_ports` | The port and the MAC address of each pod on the bridge. |
 //! | `spoofing` | The rules by which a pod sends only from its own address. |
 //! | [`protected`] | The endpoints outside the pod network that are closed to pods. |
@@ -24,8 +28,10 @@ mod bridge_ports;
 mod changes;
 pub mod cni;
 mod conntrack;
+mod firewall;
 pub mod host_ports;
 mod iptables;
+mod location;
 mod masquerade;
 #[allow(dead_code, unused_imports)]
 mod nft;
@@ -43,6 +49,7 @@ mod spoofing;
 mod test_bridge;
 
 pub use changes::clean_up;
+pub use firewall::{LocalPod, NotOpen, PodGate};
 pub use node::{NodeNetwork, run};
 pub use programs::{
     BRIDGE_PLUGINS, find_program, plugins_to_serve, proxy_to_serve, use_fetched_plugins, wants_plugins,

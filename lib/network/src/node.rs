@@ -14,6 +14,7 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use mesolet_config::ClusterNetworkOptions;
+use mesolet_kubeapi::events::Recorder;
 use mesolet_kubeapi::{Connection, Rate, Watched, explain, kubeconfig};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -21,6 +22,8 @@ use tracing::warn;
 
 use crate::changes::{Changes, undo_peering};
 use crate::cni::PodNetwork;
+use crate::firewall::{self, ClusterInputs, FirewallInputs, PodGate};
+use crate::location::PodLocation;
 use crate::masquerade::Masquerade;
 use crate::peers::{PeerWatch, pod_cidr};
 use crate::proxy::Proxy;
@@ -47,17 +50,11 @@ pub struct NodeNetwork {
     /// Receives the bridge's earlier pod CIDRs. Other nodes cannot reach a pod that still has an address in one.
     pub former_pod_cidrs: watch::Sender<Vec<IpNet>>,
     pub readiness: Readiness,
+    pub gate: PodGate,
+    /// Whether a mesolet scheduler publishes the cluster's pods, which policies need in order to select them.
+    pub has_scheduler: bool,
     /// No pod of the node runs yet, so whatever `state_dir` records was left by an earlier executor.
     pub starts_afresh: bool,
-}
-
-/// Where this node's pods are.
-#[derive(Clone, Copy, PartialEq)]
-enum PodLocation {
-    Unknown,
-    /// On the operator's CNI network, or the node has no pod CIDR yet.
-    Elsewhere,
-    OnBridge(IpNet),
 }
 
 /// Dropping the future stops kube-proxy, and leaves routes and rules as they are.
@@ -68,8 +65,18 @@ pub async fn run(node: NodeNetwork) -> Infallible {
     let pods = watch::Sender::new(PodLocation::Unknown);
     tokio::select! {
         never = follow_pod_cidr(&node, &pods) => never,
+        never = run_firewall(&node, pods.subscribe()) => never,
         never = run_proxy_and_peering(&node, pods.subscribe()) => never,
     }
+}
+
+async fn run_firewall(node: &NodeNetwork, location: watch::Receiver<PodLocation>) -> Infallible {
+    let NodeNetwork { gate, state_dir, readiness, .. } = node;
+    let client = node.api.client(Rate::UNLIMITED);
+    let (recorder, event_writer) = Recorder::new(client.clone(), "kubelet", Some(&node.node_name));
+    let cluster = Some(ClusterInputs { client, recorder, has_records: node.has_scheduler });
+    let tag = owner_tag(&format!("{} {}", node.node_name, state_dir.display()));
+    tokio::join!(firewall::run(FirewallInputs { gate, tag, state_dir, readiness, location, cluster }), event_writer).0
 }
 
 /// Gives the Node's pod CIDR to the runtime, and again at each resync, which restores the bridge's rules after a
@@ -93,7 +100,11 @@ async fn follow_pod_cidr(node: &NodeNetwork, pods: &watch::Sender<PodLocation>) 
             }
             pending().await
         };
-        range = timeout(wait, next_change).await.unwrap_or(range);
+        if let Ok(new) = timeout(wait, next_change).await {
+            range = new;
+            // The runtime may start sandboxes in the new range at once, and the firewall must not take them as covered.
+            pods.send_replace(PodLocation::Unknown);
+        }
         let found = match range {
             None => continue,
             Some(None) => Some(PodLocation::Elsewhere),

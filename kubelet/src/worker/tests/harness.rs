@@ -196,6 +196,7 @@ impl TestNode {
             cgroups: self.cgroups.clone(),
             images: Arc::new(images),
             cluster: None,
+            gate: None,
             reports,
             events: Arc::new(EventLog::new(Arc::default(), false)),
             router: Default::default(),

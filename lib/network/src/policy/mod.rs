@@ -7,10 +7,12 @@
 mod explain;
 mod index;
 mod record;
-#[allow(dead_code)]
 pub(crate) mod ruleset;
 mod spec;
 
 pub use self::explain::{Connection, Endpoint, Isolation, RuleMatch, explain};
 pub use self::record::{MAX_RECORD_BYTES, NAMESPACE, NamedPort, PodRecord};
 pub use self::spec::{Direction, NamespaceScope, Namespaces, Peer, PodPeer, Policy, PolicyError, Port, Rule};
+
+/// The reason of the event on a policy that isolates its pods and allows nothing.
+pub const FAILED_TO_APPLY: &str = "FailedToApply";

@@ -33,9 +33,10 @@ impl ObservedPolicy {
     fn warning(self, enforcement: PolicyEnforcement) -> Option<Event> {
         let (reason, message) = match enforcement.why_unenforced() {
             Some(cause) => ("NotEnforced", format!("nothing enforces this policy, because {cause}")),
-            None => {
-                ("FailedToApply", format!("it isolates the pods that it selects, and allows nothing: {}", self.error?))
-            }
+            None => (
+                mesolet_network::policy::FAILED_TO_APPLY,
+                format!("it isolates the pods that it selects, and allows nothing: {}", self.error?),
+            ),
         };
         let about = InvolvedObject::NetworkPolicy { name: self.name, uid: self.uid };
         Some(Event { about, warning: true, reason: reason.into(), message })
