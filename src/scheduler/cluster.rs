@@ -84,7 +84,7 @@ impl Options {
         let load_balancers = self.load_balancers.then(|| LoadBalancerOptions {
             selector: self.load_balancer_selector.unwrap_or_default(),
             is_default: self.default_load_balancer,
-            api_server_port: server.parse::<http::Uri>().ok().and_then(|url| url.port_u16()),
+            api_server_port: config.cluster_url.port_u16(),
         });
         let server_authorities = CertificateOptions::authorities(&config);
         let client_authorities = match &self.kubelet_client_ca_file {

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::identity::IssuedCertificates;
-use mesolet_contract::{EncodedKubeletConfig, Envelope, OfferedPorts, SecretPolicy, extra};
+use mesolet_contract::{EncodedKubeletConfig, Envelope, OfferedPorts, SecretPolicy, extra, service};
 use mesolet_pod::{PodBundle, PodUid};
 use mesolet_proto::v1::TaskId;
 use mesolet_runtime::RuntimeKind;
@@ -144,7 +144,8 @@ impl Checkpoint {
 
 /// `None` for an ID that is not mesolet's, which is not trusted as a file name. Such a task never runs.
 fn file_name(folder: &str, id: &TaskId) -> Option<String> {
-    (id.as_str().parse::<mesolet_contract::TaskId>().is_ok() || extra::is_task(id)).then(|| format!("{folder}/{id}"))
+    (id.as_str().parse::<mesolet_contract::TaskId>().is_ok() || extra::is_task(id) || service::is_task(id))
+        .then(|| format!("{folder}/{id}"))
 }
 
 fn read_pod(files: &Files, name: &str) -> io::Result<Option<SavedPod>> {

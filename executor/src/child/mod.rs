@@ -2,8 +2,10 @@
 //!
 //! - `start` builds it from the checkpoint, and `unrecoverable` ends the tasks whose checkpoint is damaged.
 //! - `embedded` runs the kubelet, which gets its pods from `pods`, its settings from `settings` and its port from `port`.
+//! - `load_balancers` forwards the ports of LoadBalancer Services.
 
 mod embedded;
+mod load_balancers;
 mod pods;
 mod port;
 mod settings;
@@ -15,8 +17,10 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use embedded::{EmbeddedKubelet, KubeletEvent};
+use load_balancers::Forwarding;
 use mesolet_contract::extra;
 use mesolet_contract::identity::{CertificateResponse, NodeNames};
+use mesolet_contract::service::{self, ServicePorts};
 use mesolet_contract::{ExecutorOptions, ExecutorResponse, NodeResources, Request, StatusUpdate, sweep};
 use mesolet_daemon::crash;
 use mesolet_kubelet::{Crashes, KubeletNotice, MachineInfo, PodReport};
@@ -70,9 +74,10 @@ struct Child {
     node_info: Option<NodeInfo>,
     name_override: Option<String>,
     agent_ip: Option<IpAddr>,
-    /// This and `cluster` are `None` with no API server.
+    /// This, `cluster` and `forwarding` are `None` with no API server.
     bind_timeout: Option<Duration>,
     cluster: Option<ClusterClient>,
+    forwarding: Option<Forwarding>,
     machine: watch::Sender<MachineInfo>,
     ports: watch::Sender<KubeletPorts>,
     /// Holds the node's names once the kubelet and the API server's watch may start. See [`Self::sync_node_state`].
@@ -198,6 +203,7 @@ impl Child {
                 event = self.agent.next(self.table.tasks()) => self.handle_agent_event(event),
                 event = self.kubelet.next(&mut self.pods.updates, self.table.grants()) => self.handle_kubelet_event(event),
                 event = ClusterClient::next(&mut self.cluster) => self.handle_cluster_event(event),
+                Some(events) = Forwarding::next(&mut self.forwarding, self.table.load_balancer_requests()) => self.events.extend(events),
                 () = self.drain.wait(self.table.is_idle()) => self.events.push_back(Event::ShutDown(ShutdownCause::Drained)),
                 () = self.upgrades.wait_for_io(|| now().since_boot) => {}
                 id = self.outputs.next_closed() => self.events.push_back(Event::OutputClosed(id)),
@@ -354,6 +360,11 @@ impl Child {
         } else if sweep::is_task(&task.task_id) {
             // The kubelet removes the containers of earlier executors as it starts.
             return Event::LaunchWithoutPod(task.task_id);
+        } else if service::is_task(&task.task_id) && self.forwarding.is_some() {
+            return match ServicePorts::decode(task.data()) {
+                Ok(ports) => Event::LaunchService(task.task_id, ports),
+                Err(error) => Event::Rejected(task.task_id, error.to_string()),
+            };
         }
         if let Some(parent) = extra::parent_of(&task).filter(|_| extra::is_task(&task.task_id)) {
             let (resources, launched) = (machine::cpu_and_memory(&task.resources), now().since_boot);

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::embedded::{EmbeddedKubelet, KubeletInputs};
+use super::load_balancers::Forwarding;
 use super::pods::TaskPods;
 use super::port::KubeletPorts;
 use super::settings::CurrentSettings;
@@ -80,8 +81,10 @@ impl Child {
             return Err(Error::Trial(cause));
         }
         settings_error.iter().for_each(|error| warn!("{error}"));
-        // If the pod still needs such a task, the table asks for another.
-        let lost = unrecoverable.iter().filter(|id| mesolet_contract::extra::is_task(id));
+        // If such a task is still needed, another is launched.
+        let lost = unrecoverable
+            .iter()
+            .filter(|id| mesolet_contract::extra::is_task(id) || mesolet_contract::service::is_task(id));
         let lost = lost.map(|id| Event::Rejected(id.clone(), "its checkpoint is damaged".to_owned()));
         let events = lost.chain([Event::Tick]).collect();
         let unrecoverable = unrecoverable.into_iter().filter_map(|id| {
@@ -90,6 +93,7 @@ impl Child {
             Some((id, (uid, directory)))
         });
         let unrecoverable = UnrecoverableTasks(unrecoverable.collect());
+        let root = node.as_ref().map(|node| node.root_dir().to_owned());
         let link_dir = node.as_ref().map(|node| LocalNode::volume_links_dir(node.root_dir()));
         let volumes = Volumes { sandbox: environment.sandbox.clone(), link_dir };
         let recovering = !pods.is_empty() || !unrecoverable.0.is_empty();
@@ -123,7 +127,11 @@ impl Child {
         let (idle, shutdown) = ((!idle.is_zero()).then_some(idle), environment.shutdown_grace);
         let timeouts = Timeouts { disconnect: disconnect.unwrap_or_default(), idle, shutdown };
         let table = TaskTable::new(timeouts, uuid::Uuid::new_v4().as_u128(), now(), state.disconnected_since, tasks);
+        let forwarding = cluster.as_ref().zip(root).map(|(cluster, root)| {
+            Forwarding::start(&cluster.connection, &root, table.load_balancer_requests(), start_gate.subscribe())
+        });
         Ok(Self {
+            forwarding,
             agent: Agent::new(&environment)?,
             drain: DrainWatch::new(&environment)?,
             name_override: options.node.hostname_override.clone(),

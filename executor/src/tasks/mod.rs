@@ -4,6 +4,7 @@
 //! pod's ports, volumes and cgroup ([`Stage::Released`]), and its logs have been copied to the sandbox (`output`).
 
 mod extra;
+mod service;
 mod shutdown;
 mod task;
 #[cfg(test)]
@@ -16,7 +17,9 @@ use std::time::Duration;
 use extra::OpenRequest;
 use mesolet_contract::StatusUpdate;
 use mesolet_contract::extra::GrowthRequest;
+use mesolet_contract::service::ServicePorts;
 use mesolet_kubelet::{PodRequests, Stage};
+use mesolet_network::load_balancer::Outcome;
 use mesolet_pod::PodUid;
 use mesolet_podsource::Removal;
 use mesolet_proto::v1::{TaskId, TaskState, TaskStatus};
@@ -50,6 +53,9 @@ pub(crate) enum Event {
     Disconnected,
     Launch(TaskId, TaskPod),
     LaunchExtra(TaskId, ExtraTask),
+    LaunchService(TaskId, ServicePorts),
+    /// What has become of the ports of the Service's task that has this nonce.
+    Forwarding(u64, Outcome),
     /// A task that cannot be launched or recovered, with the message for its `TASK_FAILED`.
     Rejected(TaskId, String),
     /// A launch at an executor that runs with `--sweep`, with its terminal status if it is the sweep task.
@@ -216,6 +222,7 @@ impl TaskTable {
     pub(crate) fn is_settled(&self) -> bool {
         self.tasks.values().all(|task| match task.phase {
             TaskPhase::Started(_, None) => task.has_run && task.held_terminal.is_none(),
+            TaskPhase::Service(_) => task.has_run,
             TaskPhase::Extra(_) | TaskPhase::Ended => true,
             _ => false,
         })
@@ -247,6 +254,8 @@ impl TaskTable {
             }
             Event::Launch(id, pod) => self.handle_launch(id, pod),
             Event::LaunchExtra(id, extra) => self.handle_extra_launch(id, extra),
+            Event::LaunchService(id, ports) => self.handle_service_launch(id, ports),
+            Event::Forwarding(nonce, outcome) => self.handle_forwarding(nonce, outcome),
             Event::Requests(id, requests) => self.tasks.get_mut(&id).into_iter().for_each(|it| it.requests = requests),
             Event::Rejected(id, message) => self.end_at_launch(id, StatusUpdate::new(TaskState::TaskFailed, message)),
             Event::LaunchAfterSweep(id, terminal) => {
@@ -402,6 +411,11 @@ impl TaskTable {
                 self.unsaved.insert(id.clone());
                 return;
             }
+            TaskPhase::Service(service) => {
+                service.stop_reason.get_or_insert_with(|| reason.to_owned());
+                self.unsaved.insert(id.clone());
+                return;
+            }
             TaskPhase::Ended => return,
         };
         let deadline = self.now.since_boot.saturating_add(grace(pod.grace));
@@ -457,7 +471,7 @@ impl TaskTable {
             let Some(task) = self.tasks.get_mut(&id).filter(|task| task.held_terminal.is_none()) else { continue };
             let failure = StatusUpdate::new(TaskState::TaskFailed, &reason);
             match task.phase {
-                TaskPhase::Queued(_) => self.end(&id, failure),
+                TaskPhase::Queued(_) | TaskPhase::Service(_) => self.end(&id, failure),
                 TaskPhase::Started(..) => {
                     task.held_terminal = Some(failure);
                     self.actions.push(Action::CloseOutput(id));

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mesolet_contract::service::ServicePorts;
 use mesolet_contract::{CpuAndMemory, StatusUpdate};
 use mesolet_kubelet::PodRequests;
 use mesolet_pod::PodUid;
@@ -31,6 +32,8 @@ pub(crate) enum TaskPhase {
     Started(TaskPod, Option<Stop>),
     /// Lasts until the parent's task ends, or its pod no longer needs this one.
     Extra(ExtraTask),
+    /// Lasts until the node no longer forwards the ports.
+    Service(ServiceTask),
     /// The terminal status has been sent. The task is removed when that is acknowledged.
     Ended,
 }
@@ -46,6 +49,13 @@ pub(crate) struct ExtraTask {
     pub(crate) launched: Duration,
     /// It ends as soon as the pod's other tasks cover what the pod uses.
     pub(crate) killed: bool,
+}
+
+/// A task that holds the ports of a LoadBalancer Service.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ServiceTask {
+    pub(crate) ports: ServicePorts,
+    pub(crate) stop_reason: Option<String>,
 }
 
 /// A request to stop the task's pod: a kill, the pod's deletion, or the executor's shutdown.
@@ -100,7 +110,7 @@ impl Task {
     pub(crate) fn pod(&self) -> Option<&TaskPod> {
         match &self.phase {
             TaskPhase::Queued(pod) | TaskPhase::Started(pod, _) => Some(pod),
-            TaskPhase::Extra(_) | TaskPhase::Ended => None,
+            TaskPhase::Extra(_) | TaskPhase::Service(_) | TaskPhase::Ended => None,
         }
     }
 

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`cni`] | Connects the node's own pods. The container runtime calls it. |
 //! | [`host_ports`] | Port mappings, and the check that a host port is free. |
+//! | [`load_balancer`] | Forwards the ports of LoadBalancer Services. |
 //! | `node` | [`run`]: the parts below, for one node of a cluster. |
 //! | `peers` | Each node's pod CIDR and address, from the API server. |
 //! | `routes` | Routes to the other nodes' pods. |
@@ -31,6 +32,7 @@ mod conntrack;
 mod firewall;
 pub mod host_ports;
 mod iptables;
+pub mod load_balancer;
 mod location;
 mod masquerade;
 #[allow(dead_code, unused_imports)]
