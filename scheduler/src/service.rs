@@ -18,7 +18,7 @@ use crate::core::Notice;
 use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
 use crate::election::Election;
 use crate::inspect::{InspectorBackend, LeaderInfo};
-use crate::leader_record::{ConsoleAddress, NETWORK_POLICY};
+use crate::leader_record::{ConsoleAddress, network_annotations};
 use crate::log::{LastWarning, log_notice};
 use crate::manifests::{Journal, ManifestController, ManifestKind, StateDir};
 use crate::{ClusterOptions, Error, Framework, MissingAcls, NetworkFeatures};
@@ -137,12 +137,14 @@ impl Service {
             watch_agents: static_pods.is_some() || api.is_some(),
             offer_constraints: api.as_ref().and_then(|(api, _)| api.agent_selector.offer_constraints(&leader.role)),
         };
-        let network = NetworkFeatures::of(&framework);
+        let (network, annotations) = (NetworkFeatures::of(&framework), network_annotations(&framework));
         let (mut driver, mut core) = Driver::new(framework, subscribe_options).await?;
         let mut cluster = None;
         if let Some((options, config_map)) = api {
             driver.follow_maintenance(options.connection.client(options.rate), self.maintenance_lead_time);
-            config_map.annotate(NETWORK_POLICY, network.policy.name()).await;
+            for (key, value) in annotations {
+                config_map.annotate(key, &value).await;
+            }
             cluster =
                 Some(Cluster::start(options, network, config_map, master, missing_acls, &journal, &mut core).await?);
         }

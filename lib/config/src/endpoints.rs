@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::num::NonZeroU16;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{InvalidValue, Value};
@@ -31,9 +32,12 @@ impl Value for Ports {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Endpoints {
-    /// At every address.
+    /// At every address outside `pods`.
     pub ports: BTreeSet<u16>,
     pub addresses: BTreeSet<SocketAddr>,
+    /// Ranges in which the addresses are pods'.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub pods: BTreeSet<IpNet>,
 }
 
 impl Endpoints {
@@ -44,7 +48,7 @@ impl Endpoints {
             by_port.entry(address.port()).or_default().insert((address.ip().to_canonical(), address.port()).into());
         }
         ports.extend(by_port.extract_if(.., |_, it| it.len() > MAX_ADDRESSES_PER_PORT).map(|(port, _)| port));
-        Self { ports, addresses: by_port.into_values().flatten().collect() }
+        Self { ports, addresses: by_port.into_values().flatten().collect(), pods: BTreeSet::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -52,13 +56,14 @@ impl Endpoints {
     }
 
     pub fn contains(&self, address: SocketAddr) -> bool {
-        self.ports.contains(&address.port())
+        (self.ports.contains(&address.port()) && !self.pods.iter().any(|range| range.contains(&address.ip())))
             || self.addresses.contains(&(address.ip().to_canonical(), address.port()).into())
     }
 
     pub fn add(&mut self, other: &Self) {
         self.ports.extend(&other.ports);
         self.addresses.extend(&other.addresses);
+        self.pods.extend(&other.pods);
     }
 }
 
@@ -76,7 +81,7 @@ mod tests {
     fn a_port_that_many_addresses_use_stands_for_all_of_them() {
         let at = |host, port| SocketAddr::from(([10, 0, 0, host], port));
         let endpoints = Endpoints::new([1].into(), (0..=64).map(|host| at(host, 2)).chain([at(1, 1), at(1, 3)]));
-        assert_eq!(endpoints, Endpoints { ports: [1, 2].into(), addresses: [at(1, 3)].into() });
+        assert_eq!(endpoints, Endpoints { ports: [1, 2].into(), addresses: [at(1, 3)].into(), ..<_>::default() });
         assert_eq!([at(99, 2), at(1, 3), at(2, 3)].map(|it| endpoints.contains(it)), [true, true, false]);
     }
 }

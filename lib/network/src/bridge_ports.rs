@@ -27,16 +27,6 @@ pub(crate) struct Binding {
 /// By the name of the link. A port with no binding is closed.
 pub(crate) type Ports = BTreeMap<String, Option<Binding>>;
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
-    #[error("cannot read or mark the ports of the bridge {bridge}: {cause}")]
-    Netlink { bridge: String, cause: io::Error },
-    #[error(
-        "traffic between pods on this node would bypass the firewall: the kernel module br_netfilter is not loaded, and modprobe cannot load it"
-    )]
-    NoBridgeNetfilter,
-}
-
 struct Port {
     name: String,
     /// The ID of the namespace that holds the other end, and that end's index.
@@ -62,11 +52,8 @@ impl BridgePorts {
 
     /// Binds the ports of the pods that have `addresses`. A port stays bound for as long as it exists, since its
     /// containers may outlive the pod's object.
-    pub(crate) async fn scan(&mut self, addresses: &BTreeSet<IpAddr>) -> Result<Ports, Error> {
-        if !has_bridge_netfilter().await {
-            return Err(Error::NoBridgeNetfilter);
-        }
-        self.update(addresses).await.map_err(|cause| Error::Netlink { bridge: self.bridge.clone(), cause })?;
+    pub(crate) async fn scan(&mut self, addresses: &BTreeSet<IpAddr>) -> io::Result<Ports> {
+        self.update(addresses).await?;
         // A new port is left alone until it is bound: its plugin announces the address, which may be a reused one.
         let listed = self.ports.iter().filter(|(index, port)| port.binding.is_some() || self.is_inherited(**index));
         Ok(listed.map(|(_, port)| (port.name.clone(), port.binding)).collect())
@@ -146,7 +133,8 @@ impl BridgePorts {
     }
 }
 
-async fn has_bridge_netfilter() -> bool {
+/// Without it, traffic between two pods on a bridge passes no policy.
+pub(crate) async fn has_bridge_netfilter() -> bool {
     let is_loaded = || std::path::Path::new("/proc/sys/net/bridge").exists();
     is_loaded() || (crate::programs::run("modprobe", &["br_netfilter"], "").await.is_ok() && is_loaded())
 }

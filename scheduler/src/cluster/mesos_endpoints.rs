@@ -1,8 +1,10 @@
 //! Publishes the addresses of Mesos, so that nodes close new ones to pods that already run.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::StreamExt;
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
@@ -22,6 +24,7 @@ pub(super) async fn publish(
     client: Client,
     owner: String,
     mut wanted: tokio::sync::watch::Receiver<Option<Endpoints>>,
+    mut pods: tokio::sync::watch::Receiver<BTreeSet<IpNet>>,
 ) {
     let api = Api::<ConfigMap>::namespaced(client, NAMESPACE);
     let mut events = watch(api.clone(), &format!("metadata.name={CONFIG_MAP}"));
@@ -38,9 +41,11 @@ pub(super) async fn publish(
                 Watched::Failed(_) => continue,
             },
             changed = wanted.changed() => if changed.is_err() { return },
+            Ok(()) = pods.changed() => {}
             () = sleep(RETRY_DELAY), if has_failed => {}
         }
         let Some((mut object, endpoints)) = stored.clone().zip(wanted.borrow_and_update().clone()) else { continue };
+        let endpoints = Endpoints { pods: pods.borrow_and_update().clone(), ..endpoints };
         set_published(&mut object, &owner, &endpoints);
         let result = match object.metadata.resource_version {
             _ if stored.as_ref() == Some(&object) => Ok(object),

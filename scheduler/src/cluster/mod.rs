@@ -16,7 +16,7 @@
 //! | `load_balancers` | Serves LoadBalancer Services on the agents' addresses. |
 //! | `config_map` | The ConfigMap that stores the journal, saved Nodes and volumes, and recovery if it is deleted. |
 //! | `identity` | Issues the certificates of each executor's node. |
-//! | `mesos_endpoints` | Publishes the addresses of Mesos, which nodes close to pods. |
+//! | `mesos_endpoints`, `pod_ranges` | Publishes the addresses of Mesos, which nodes close to pods, and those of pods, which stay open. |
 //! | `provisioner` | Provisions Mesos persistent volumes for claims. |
 //! | `role_change` | Refuses a `--role` that would put volumes out of reach. |
 //! | `pod_network` | Decides whether pods are on mesolet's network or on a CNI network. |
@@ -39,6 +39,7 @@ mod object_cache;
 mod past_tasks;
 mod permissions;
 pub(crate) mod pod_network;
+mod pod_ranges;
 mod pods;
 mod provisioner;
 pub mod restart;
@@ -82,6 +83,7 @@ use self::nodes::object::{NodeOwner, ObservedNode};
 use self::object_cache::{ObjectCache, ObjectEvent};
 use self::past_tasks::PastTask;
 pub use self::permissions::missing_permissions;
+use self::pod_ranges::{PodRanges, RangeSource};
 pub(crate) use self::pods::PodController;
 use self::pods::PodWritten;
 use self::provisioner::Provisioner;
@@ -90,6 +92,7 @@ pub use self::selector::{AgentSelector, InvalidSelector};
 use self::writes::log_failure;
 use crate::core::{Core, Notice};
 use crate::manifests::Journal;
+use crate::network_features::PolicyEnforcement;
 use crate::storage::Unpublished;
 use crate::{Error, Framework, MissingAcls, NetworkFeatures};
 
@@ -107,6 +110,8 @@ pub struct ClusterOptions {
     pub kubelet_port: Option<u16>,
     /// Whether every Node has an executor, and not only those that have pods.
     pub keep_executors: bool,
+    /// The ports that are closed to pods at every address but a pod's.
+    pub mesos_ports: std::collections::BTreeSet<u16>,
     /// The namespace of the framework's ConfigMap and Lease.
     pub namespace: String,
     /// Limits the writes to pods. Writes to Nodes and Leases never wait behind them.
@@ -139,6 +144,7 @@ pub(crate) struct Cluster {
     objects: ObjectCache,
     load_balancers: Option<LoadBalancers>,
     publisher: Publisher,
+    pod_ranges: PodRanges,
     watches: SelectAll<BoxStream<'static, ClusterEvent>>,
     calls: JoinSet<ClusterEvent>,
     pod_client: Client,
@@ -193,6 +199,14 @@ impl Cluster {
             objects: ObjectCache::default(),
             load_balancers: None,
             publisher: Publisher::start(&connection, &recorder, config_map.full_name(), network.policy),
+            pod_ranges: PodRanges::new(match network.policy {
+                PolicyEnforcement::Enforced | PolicyEnforcement::TurnedOff => {
+                    RangeSource::Nodes(config_map.full_name())
+                }
+                PolicyEnforcement::LeftToCni | PolicyEnforcement::RuntimeNetwork => {
+                    RangeSource::Pods(options.mesos_ports)
+                }
+            }),
             watches: SelectAll::new(),
             calls: JoinSet::new(),
             pod_client: connection.client(rate),
@@ -240,7 +254,7 @@ impl Cluster {
         endpoints: tokio::sync::watch::Receiver<Option<mesolet_config::Endpoints>>,
     ) {
         let (client, owner) = (self.node_client.clone(), self.config_map.full_name());
-        self.background_tasks.spawn(mesos_endpoints::publish(client, owner, endpoints));
+        self.background_tasks.spawn(mesos_endpoints::publish(client, owner, endpoints, self.pod_ranges.subscribe()));
     }
 
     /// Cancel-safe.
@@ -271,10 +285,12 @@ impl Cluster {
         match event {
             ClusterEvent::Pod(event) => {
                 self.publisher.records.handle_pods(&event);
+                self.pod_ranges.handle_pods(&event);
                 pods.handle_watch(now, core, nodes, *event);
             }
             ClusterEvent::Node(event) => {
                 self.publisher.records.handle_nodes(&event);
+                self.pod_ranges.handle_nodes(&event);
                 nodes.handle_watch(now, core, event);
             }
             ClusterEvent::Publisher(event) => return self.publisher.handle_event(now, *event),

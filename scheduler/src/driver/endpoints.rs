@@ -118,6 +118,6 @@ mod tests {
         endpoints.handle_agents(&[agent("10.0.0.3:5051"), agent("10.0.0.4:6000")], true);
         endpoints.handle_agents(&[], true);
         let addresses = ["10.0.0.2:443", "10.0.0.4:6000"].map(|text| text.parse().unwrap()).into();
-        assert_eq!(*published.borrow(), Some(Endpoints { ports: [5050, 5051].into(), addresses }));
+        assert_eq!(*published.borrow(), Some(Endpoints { ports: [5050, 5051].into(), addresses, ..<_>::default() }));
     }
 }

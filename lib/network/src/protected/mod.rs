@@ -7,13 +7,20 @@ pub(crate) mod rules;
 mod tests;
 
 use std::collections::BTreeSet;
+use std::io;
+use std::net::SocketAddr;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use mesolet_config::Endpoints;
 use mesolet_pod::selector::Labels;
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::net::{TcpSocket, TcpStream};
 
 /// Each publisher has a key in the ConfigMap that ends so. Another version of the format gets another ending.
 const KEY_SUFFIX: &str = ".endpoints.v1";
+/// The socket priority by which the rules know a connection that the node opens for a pod. A mark would need bits that
+/// other networks use.
+const ON_BEHALF_OF_POD: i32 = 0x6d65_0001;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Protection {
@@ -34,6 +41,23 @@ impl Protection {
         let is_labelled = labels.and_then(|labels| labels.get(self.label)).is_some_and(|value| value == "true");
         is_labelled || self.namespaces.iter().any(|name| name == namespace)
     }
+}
+
+/// Connects from the node, but only to what is open to pods.
+pub async fn connect_for_pod(address: &str) -> io::Result<TcpStream> {
+    let connect = async |address: SocketAddr| {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        setsockopt(&socket, sockopt::Priority, &ON_BEHALF_OF_POD)?;
+        socket.connect(address).await
+    };
+    let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in tokio::net::lookup_host(address).await? {
+        result = connect(address).await;
+        if result.is_ok() {
+            break;
+        }
+    }
+    result
 }
 
 /// The endpoints of all publishers.

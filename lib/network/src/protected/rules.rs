@@ -12,6 +12,7 @@ use nftables::schema::SetType::InetService;
 use nftables::stmt::{Reject, RejectType, Statement};
 use nftables::types::{NfFamily, NfHook, RejectCode};
 
+use super::ON_BEHALF_OF_POD;
 use crate::nft::rule::{ACCEPT, Field, IpFamily, concat, ct, goto, header, jump, meta};
 use crate::nft::{Element, Set, Table};
 
@@ -19,7 +20,7 @@ pub(crate) const PURPOSE: &str = "protected";
 /// Before the policies, which drop a packet with no answer.
 const PRIORITY: i32 = -20;
 /// kube-proxy's default mark for a connection that it will masquerade.
-const MASQUERADE_MARK: u32 = 0x4000;
+const MASQUERADE_MARK: u16 = 0x4000;
 const LINK_LOCAL: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10);
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,18 +28,17 @@ pub(crate) struct Inputs {
     pub(crate) endpoints: Endpoints,
     /// Closed at every address of this machine.
     pub(crate) local_ports: BTreeSet<u16>,
-    /// The range of this node's bridge, or else the addresses of its pods.
-    pub(crate) local_pods: Vec<IpNet>,
+    pub(crate) local_pods: BTreeSet<IpAddr>,
     /// The local pods to which nothing is closed.
     pub(crate) exempt: BTreeSet<IpAddr>,
-    /// The ranges or addresses of other nodes' pods.
-    pub(crate) remote_pods: Vec<IpNet>,
-    /// The addresses in pod ranges that belong to nodes.
-    pub(crate) gateways: BTreeSet<IpAddr>,
+    /// The range of this node's bridge. The first two addresses in each range of that size are a node's.
+    pub(crate) bridge: Option<IpNet>,
 }
 
 pub(crate) fn table(inputs: &Inputs) -> Table {
-    let Inputs { endpoints, local_ports, local_pods, exempt, remote_pods, gateways } = inputs;
+    let Inputs { endpoints, local_ports, local_pods, exempt, bridge } = inputs;
+    let local_pods = Vec::from_iter(local_pods.iter().map(|&address| IpNet::from(address)).chain(*bridge));
+    let all_pods = Vec::from_iter(local_pods.iter().chain(&endpoints.pods).copied());
     let mut table = Table::new(NfFamily::INet, PURPOSE);
     let (everywhere, here) = (endpoints.ports.iter().copied(), local_ports.iter().copied());
     let anywhere =
@@ -61,21 +61,29 @@ pub(crate) fn table(inputs: &Inputs) -> Table {
         let addresses = endpoints.addresses.iter().filter(|address| has_family(&address.ip()));
         let addresses = addresses.map(|address| Element::from([address.ip().into(), address.port().into()]));
         table.add_set(&name("addresses"), Set::exact(&[key, InetService], addresses));
-        table.add_set(&name("local-pods"), networks(local_pods));
-        table.add_set(&name("pods"), networks(&[&local_pods[..], remote_pods].concat()));
+        table.add_set(&name("local-pods"), networks(&local_pods));
+        table.add_set(&name("pods"), networks(&all_pods));
         table.add_set(&name("exempt"), Set::exact(&[key], exempt.iter().copied().filter(has_family)));
-        table.add_set(&name("gateways"), Set::exact(&[key], gateways.iter().copied().filter(has_family)));
-        outbound.extend([
-            vec![concat([ip.daddr(), port()]).is_in(&name("addresses")), goto("closed")],
-            vec![ip.daddr().is_in(&name("gateways")), goto("closed")],
-            vec![ip.daddr().is_in(&name("pods")), ACCEPT],
-        ]);
+        let to_pod_range = || ip.daddr().is_in(&name("pods"));
+        outbound.push(vec![concat([ip.daddr(), port()]).is_in(&name("addresses")), goto("closed")]);
+        if let Some(range) = bridge.filter(|range| has_family(&range.addr())) {
+            let first_two = if ip == IpFamily::V4 { ["0.0.0.0", "0.0.0.1"] } else { ["::", "::1"] };
+            outbound.push(vec![
+                to_pod_range(),
+                masked(ip.daddr(), range.hostmask()).is_one_of(first_two),
+                goto("closed"),
+            ]);
+        }
+        outbound.push(vec![to_pod_range(), ACCEPT]);
         from_pod.push(vec![ip.saddr().is_in(&name("exempt")), ACCEPT]);
         from_pod.push(vec![ip.saddr().is_in(&name("local-pods")), goto("refuse")]);
         from_relayed_pod.push(vec![ip.saddr().is_in(&name("pods")), goto("refuse")]);
         // Another node may take this one's address in a pod range for a pod's.
-        to_node.push(vec![ip.daddr().is_in(&name("pods")), goto("refuse")]);
+        to_node.push(vec![to_pod_range(), goto("refuse")]);
     }
+    let priority = || format!("{:x}:{:x}", ON_BEHALF_OF_POD >> 16, ON_BEHALF_OF_POD & 0xffff);
+    let is_for_pod = || meta(MetaKey::Priority).is(&*priority());
+    from_pod.push(vec![is_for_pod(), goto("refuse")]);
     table.add_chain("from-pod", from_pod);
 
     // A NodePort hides who its client is, so one that leads to a protected endpoint is closed to all. If the port was
@@ -84,8 +92,7 @@ pub(crate) fn table(inputs: &Inputs) -> Table {
     let relayed = |verdict| Vec::from_iter(is_relayed().into_iter().chain([verdict]));
     table.add_chain("closed", vec![vec![jump("from-pod")], relayed(goto("refuse"))]);
     // Docker also translates ports, to containers that use the same port numbers for something else.
-    let mark = BinaryOperation::AND(meta(MetaKey::Mark).0, Expression::Number(MASQUERADE_MARK));
-    from_relayed_pod.push(vec![Field(Expression::BinaryOperation(Box::new(mark))).is_not(0), goto("refuse")]);
+    from_relayed_pod.push(vec![masked(meta(MetaKey::Mark), MASQUERADE_MARK).is_not(0), goto("refuse")]);
     table.add_chain("from-service", from_relayed_pod);
     table.add_chain("closed-port", vec![vec![jump("from-pod")], relayed(goto("from-service"))]);
     outbound.extend([
@@ -100,10 +107,17 @@ pub(crate) fn table(inputs: &Inputs) -> Table {
         vec![is_tcp(), is_translated(), original_port().is_in("local-ports"), goto("outbound")],
     ];
     table.add_filter_chain("forward", NfHook::Forward, PRIORITY, forward);
+    table.add_filter_chain(
+        "output",
+        NfHook::Output,
+        PRIORITY,
+        vec![vec![is_for_pod(), port().is_in("all-ports"), goto("outbound")]],
+    );
 
     // On another network a pod can also send from its link-local address.
     to_node.extend([vec![IpFamily::V6.saddr().is(IpNet::from(LINK_LOCAL)), goto("refuse")], relayed(goto("refuse"))]);
-    table.add_chain("inbound", [vec![is_reply, vec![meta(MetaKey::Iifname).is("lo"), ACCEPT]], to_node].concat());
+    let is_from_node = vec![meta(MetaKey::Iifname).is("lo"), meta(MetaKey::Priority).is_not(&*priority()), ACCEPT];
+    table.add_chain("inbound", [vec![is_reply, is_from_node], to_node].concat());
     let input = ["ports", "local-ports"].map(|set| vec![port().is_in(set), goto("inbound")]);
     table.add_filter_chain("input", NfHook::Input, PRIORITY, input.into());
 
@@ -116,4 +130,8 @@ pub(crate) fn table(inputs: &Inputs) -> Table {
     ];
     table.add_chain("refuse", refuse);
     table
+}
+
+fn masked(field: Field, mask: impl Into<Element>) -> Field {
+    Field(Expression::BinaryOperation(Box::new(BinaryOperation::AND(field.0, (&mask.into()).into()))))
 }

@@ -42,12 +42,13 @@ impl Testbed {
         let listen = || [80, 2181, 5050, 6000, 7000].map(|port| TcpListener::bind(("0.0.0.0", port)).unwrap());
         let listeners = [&neighbour, &machine, &container].map(|it| it.enter(listen)).into_iter().chain([listen()]);
         let inputs = Inputs {
-            endpoints: Endpoints::new([5050].into(), ["10.0.0.2:6000".parse().unwrap()]),
+            endpoints: Endpoints {
+                pods: ["10.1.0.0/23".parse().unwrap()].into(),
+                ..Endpoints::new([5050].into(), ["10.0.0.2:6000".parse().unwrap()])
+            },
             local_ports: [2181, 7000].into(),
-            local_pods: vec!["10.1.0.0/24".parse().unwrap()],
-            remote_pods: vec!["10.1.1.0/24".parse().unwrap()],
-            gateways: ["10.1.1.1".parse().unwrap()].into(),
-            exempt: BTreeSet::new(),
+            bridge: "10.1.0.0/24".parse().ok(),
+            ..Inputs::default()
         };
         Self { listeners: listeners.flatten().collect(), pod, neighbour, machine, _container: container, inputs }
     }
@@ -81,7 +82,7 @@ fn as_root_protected_endpoints_are_refused_by_every_path_unless_the_pod_is_exemp
         let open = "10.0.0.2:80 10.0.0.3:6000 10.0.0.2:7000 10.0.0.1:6000 10.1.0.3:5050 10.1.1.2:5050 10.96.0.1:30003";
         assert_reaches(&testbed.pod, open, true);
 
-        testbed.inputs.local_pods = vec![testbed.pod.address.into()];
+        (testbed.inputs.bridge, testbed.inputs.local_pods) = (None, [testbed.pod.address].into());
         testbed.inputs.exempt.clear();
         testbed.apply().await;
         assert_reaches(&testbed.pod, "10.0.0.2:5050 10.1.0.1:7000", false);
@@ -134,6 +135,24 @@ fn as_root_an_open_connection_ends_with_the_exemption() {
         connection.set_read_timeout(Some(TIMEOUT)).unwrap();
         connection.write_all(b"x").unwrap();
         assert_eq!(connection.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    });
+}
+
+#[test]
+fn as_root_the_node_connects_for_a_pod_only_to_what_is_open_to_pods() {
+    in_namespace(async {
+        let testbed = Testbed::new();
+        sh(
+            "nft 'table ip host { chain o { type nat hook output priority -100; tcp dport 30001 dnat to 10.0.0.3:5050; }; }'",
+        );
+        testbed.apply().await;
+        for address in ["localhost:7000", "10.0.0.1:5050", "10.0.0.2:6000", "10.1.1.1:5050", "10.0.0.2:30001"] {
+            assert_eq!(connect_for_pod(address).await.unwrap_err().kind(), ErrorKind::ConnectionRefused, "{address}");
+            TcpStream::connect(address).unwrap();
+        }
+        for address in ["localhost:80", "10.0.0.2:80", "10.1.0.3:5050"] {
+            connect_for_pod(address).await.unwrap();
+        }
     });
 }
 
