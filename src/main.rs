@@ -50,7 +50,7 @@ enum Command {
     Scheduler(Box<scheduler::Options>),
     /// Show the framework, its agents, what they hold, and its pods by state
     Status(Box<status::Options>),
-    /// Say why a pod is not running, and what would fix it
+    /// Say why a pod is not running, or cannot connect to another, and what would fix it
     Why(Box<why::Options>),
     /// Act on one Node of a cluster
     #[command(subcommand)]

@@ -1,9 +1,14 @@
-//! `mesolet why`: one pod's timeline, why it is not running, and what would fix that.
+//! `mesolet why`: one pod's timeline, why it is not running, and what would fix that; or, with `--to`, whether it may
+//! connect somewhere.
+
+mod connection;
 
 use std::io;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use jiff::Timestamp;
+use mesolet_console::connection::Destination;
 use mesolet_console::report::{Diagnosis, TimelineEntry, WhyReport};
 use mesolet_pod::NamespacedName;
 
@@ -20,6 +25,10 @@ pub(crate) struct Options {
     /// The pod's namespace [default: the kubeconfig's, or default]
     #[arg(short, long, value_name = "NAME", value_parser = parse_name)]
     namespace: Option<String>,
+    /// Say which NetworkPolicies let the pod connect to this, or stop it: [NAMESPACE/]POD, service/[NAMESPACE/]NAME or
+    /// an IP address, with an optional :PORT or :PORT/PROTOCOL
+    #[arg(long, value_name = "DESTINATION")]
+    to: Option<Destination>,
     /// The form of the output
     #[arg(short, long, value_name = "FORMAT", value_enum, default_value_t = Format::Text)]
     output: Format,
@@ -37,15 +46,27 @@ fn parse_pod(text: &str) -> anyhow::Result<(Option<String>, String)> {
 }
 
 pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
-    let Options { pod: (from_argument, name), namespace, output, target } = options;
+    let Options { pod: (from_argument, name), namespace, to, output, target } = options;
     let cluster = target.cluster().await?;
-    let scheduler = target.scheduler(cluster.as_ref()).await;
-    let (api, from_kubeconfig) = cluster.map(|cluster| (cluster.api, cluster.namespace)).unzip();
+    let from_kubeconfig = cluster.as_ref().map(|cluster| cluster.namespace.clone());
     let namespace = from_argument.or(namespace).or(from_kubeconfig).unwrap_or_else(|| "default".to_owned());
-    let why = mesolet_console::why::ask(&NamespacedName { namespace, name }, scheduler, api).await?;
-    let shown = match output {
-        Format::Text => render(&why, Timestamp::now()),
-        Format::Json => serde_json::to_string_pretty(&why)? + "\n",
+    let pod = NamespacedName { namespace, name };
+    let shown = if let Some(to) = to {
+        let cluster =
+            cluster.context("--to reads policies from an API server; set KUBECONFIG, or give --kubeconfig")?;
+        let leader = target.leader_record(&cluster).await;
+        let report = mesolet_console::connection::ask(cluster.api, &pod, &to, leader).await?;
+        match output {
+            Format::Text => connection::render(&report),
+            Format::Json => serde_json::to_string_pretty(&report)? + "\n",
+        }
+    } else {
+        let scheduler = target.scheduler(cluster.as_ref()).await;
+        let why = mesolet_console::why::ask(&pod, scheduler, cluster.map(|cluster| cluster.api)).await?;
+        match output {
+            Format::Text => render(&why, Timestamp::now()),
+            Format::Json => serde_json::to_string_pretty(&why)? + "\n",
+        }
     };
     output::write(io::stdout(), &shown)?;
     Ok(ExitCode::SUCCESS)

@@ -10,9 +10,11 @@
 //! | `server` | [`ConsoleServer`]: the scheduler's `--listen` port, with the reports, health, metrics and the dashboard. |
 //! | `client`, [`leader`] | [`ConsoleClient`] reads that port, and `leader` finds it through the API server. |
 //! | [`why`] | Joins the scheduler's report on a pod with the API server's pod and events. |
+//! | [`connection`] | Whether a pod may connect to a destination, and which policy decides that. |
 //! | [`doctor`] | Checks a node, or a cluster from the scheduler's machine. |
 
 mod client;
+pub mod connection;
 mod diagnosis;
 pub mod doctor;
 pub mod leader;

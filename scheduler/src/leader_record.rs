@@ -1,5 +1,5 @@
-//! Where the leading scheduler can be found. It says so in annotations of the framework's ConfigMap, which only a
-//! leader writes.
+//! Where the leading scheduler can be found, and what it enforces. It says so in annotations of the framework's
+//! ConfigMap, which only a leader writes.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +9,14 @@ use mesolet_proto::detect::Masters;
 use mesolet_proto::v1::FrameworkId;
 
 use crate::cluster::FrameworkConfigMap;
-use crate::network_features::PolicyEnforcement;
+use crate::framework::Framework;
+use crate::network_features::{NetworkFeatures, PolicyEnforcement};
 
 const MASTER: &str = "k8s.mesosphere.io/master";
 const HOST: &str = "k8s.mesosphere.io/leader";
 const ADDRESS: &str = "k8s.mesosphere.io/listen";
-pub(crate) const NETWORK_POLICY: &str = "k8s.mesosphere.io/network-policy";
+const NETWORK_POLICY: &str = "k8s.mesosphere.io/network-policy";
+const MESOS_ACCESS_NAMESPACES: &str = "k8s.mesosphere.io/mesos-access-namespaces";
 
 /// Where this scheduler's console listens.
 #[derive(Clone)]
@@ -34,6 +36,12 @@ impl ConsoleAddress {
     }
 }
 
+/// The settings that `mesolet why --to` needs, which asks no scheduler.
+pub(crate) fn network_annotations(framework: &Framework) -> [(&'static str, String); 2] {
+    let exempt = framework.node_config.executor.mesos_access.mesos_access_namespaces.join(",");
+    [(NETWORK_POLICY, NetworkFeatures::of(framework).policy.name().to_owned()), (MESOS_ACCESS_NAMESPACES, exempt)]
+}
+
 /// What the last leader wrote. The record stays when the leader has gone.
 #[derive(Clone, Debug, Default)]
 pub struct LeaderRecord {
@@ -45,6 +53,8 @@ pub struct LeaderRecord {
     pub address: Option<String>,
     /// `None` if the leader was of a release that enforced no NetworkPolicy.
     pub policy_enforcement: Option<PolicyEnforcement>,
+    /// The leader's `--mesos-access-namespaces`.
+    pub mesos_access_namespaces: Vec<String>,
 }
 
 impl LeaderRecord {
@@ -53,6 +63,8 @@ impl LeaderRecord {
         let [master, host, address] = [MASTER, HOST, ADDRESS].map(|key| object.annotations_mut().remove(key));
         let policy_enforcement =
             object.annotations().get(NETWORK_POLICY).and_then(|it| PolicyEnforcement::from_name(it));
-        Ok(Self { framework, master, host, address, policy_enforcement })
+        let exempt = object.annotations().get(MESOS_ACCESS_NAMESPACES).map_or("", String::as_str);
+        let mesos_access_namespaces = exempt.split_terminator(',').map(str::to_owned).collect();
+        Ok(Self { framework, master, host, address, policy_enforcement, mesos_access_namespaces })
     }
 }

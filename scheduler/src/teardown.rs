@@ -9,12 +9,15 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node};
-use kube::api::{DeleteParams, ListParams, Preconditions};
+use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, Client, Resource as KubeResource, ResourceExt};
+use mesolet_config::Endpoints;
 use mesolet_contract::annotations::AGENT_ID;
+use mesolet_contract::mesos_access;
 use mesolet_contract::volumes::FRAMEWORK_LABEL;
 use mesolet_kubeapi::{explain, is_conflict_or_not_found};
 use mesolet_network::policy::NAMESPACE;
+use mesolet_network::protected;
 use mesolet_proto::acl::Acl;
 use mesolet_proto::acl_rules::Authorizer;
 use mesolet_proto::client::{self, MasterClient};
@@ -161,7 +164,10 @@ impl Teardown {
             if Instant::now() > deadline {
                 return Err(Error::ConfigMapRemains { name: first.name_any() });
             }
-            stream::iter(published).map(Ok).try_for_each_concurrent(CONCURRENT_DELETES, |it| delete(&api, it)).await?;
+            stream::iter(published)
+                .map(Ok)
+                .try_for_each_concurrent(CONCURRENT_DELETES, |it| self.withdraw(&api, it))
+                .await?;
             sleep(RETRY_INTERVAL).await;
         }
         Ok(())
@@ -179,7 +185,27 @@ impl Teardown {
                 return if is_gone { Ok(Vec::new()) } else { Err(Error::Api(error.into())) };
             }
         };
-        Ok(listed.into_iter().filter(|it| it.annotations().get(CONFIG_MAP) == Some(&self.owner)).collect())
+        let is_ours = |object: &ConfigMap| match self.without_own_key(object) {
+            Some(rest) => rest != *object,
+            None => object.annotations().get(CONFIG_MAP) == Some(&self.owner),
+        };
+        Ok(listed.into_iter().filter(is_ours).collect())
+    }
+
+    /// `None` unless it is the ConfigMap with the addresses of Mesos, in which each framework has a key.
+    fn without_own_key(&self, object: &ConfigMap) -> Option<ConfigMap> {
+        let mut rest = (object.name_any() == mesos_access::CONFIG_MAP).then(|| object.clone())?;
+        protected::set_published(&mut rest, &self.owner, &Endpoints::default());
+        Some(rest)
+    }
+
+    async fn withdraw(&self, api: &Api<ConfigMap>, object: &ConfigMap) -> Result<(), Error> {
+        let shared = self.without_own_key(object).filter(|rest| rest.data.iter().any(|data| !data.is_empty()));
+        let Some(rest) = shared else { return delete(api, object).await };
+        match api.replace(&rest.name_any(), &PostParams::default(), &rest).await {
+            Err(error) if !is_conflict_or_not_found(&error) => Err(Error::Api(error.into())),
+            _ => Ok(()),
+        }
     }
 
     /// Destroys the volumes of each agent, or unreserves its resources if it has no volumes. Returns the error to

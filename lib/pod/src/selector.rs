@@ -1,6 +1,7 @@
 //! Label selectors and node selectors, in a form that can be compared and indexed, and the labels of every node.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
@@ -103,6 +104,23 @@ impl Selector {
     pub fn required_values(&self) -> impl Iterator<Item = (&str, &BTreeSet<String>)> {
         let requirements = self.0.iter();
         requirements.filter_map(|(key, it)| if let Requirement::In(set) = it { Some((&**key, set)) } else { None })
+    }
+}
+
+/// As `kubectl --selector` takes it.
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let join = |values: &BTreeSet<String>| Vec::from_iter(values.iter().map(String::as_str)).join(",");
+        let each = self.0.iter().map(|(key, requirement)| match requirement {
+            Requirement::In(values) if values.len() == 1 => format!("{key}={}", join(values)),
+            Requirement::In(values) => format!("{key} in ({})", join(values)),
+            Requirement::NotIn(values) => format!("{key} notin ({})", join(values)),
+            Requirement::Exists => key.clone(),
+            Requirement::DoesNotExist => format!("!{key}"),
+            Requirement::GreaterThan(bound) => format!("{key}>{bound}"),
+            Requirement::LessThan(bound) => format!("{key}<{bound}"),
+        });
+        f.write_str(&Vec::from_iter(each).join(","))
     }
 }
 

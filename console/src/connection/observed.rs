@@ -1,0 +1,64 @@
+//! What has been read from the API server about a connection.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_config::Endpoints;
+use mesolet_network::host_ports::Protocol;
+use mesolet_network::policy::{Namespaces, PodRecord, Policy};
+use mesolet_pod::PodExt;
+use mesolet_scheduler::{PolicyEnforcement, pod_addresses};
+
+use super::report::EndReport;
+
+pub(super) struct Observed {
+    pub(super) enforcement: PolicyEnforcement,
+    /// Those of the client's and the servers' namespaces.
+    pub(super) policies: Vec<Policy>,
+    pub(super) namespaces: Namespaces,
+    /// What the scheduler has published for each address. An address is left out if that could not be read.
+    pub(super) records: BTreeMap<IpAddr, Option<PodRecord>>,
+    pub(super) mesos: Endpoints,
+    /// The scheduler's `--mesos-access-namespaces`.
+    pub(super) mesos_access_namespaces: Vec<String>,
+}
+
+/// One end of a connection.
+#[derive(Clone, Default)]
+pub(super) struct End {
+    pub(super) report: EndReport,
+    /// `None` for anything outside the pod network, including a `hostNetwork` pod.
+    pub(super) pod: Option<PodRecord>,
+}
+
+pub(super) enum Path {
+    To(End, Option<(Protocol, u16)>),
+    /// The named Service has no ready endpoint.
+    NoEndpoints(String),
+    /// A node passes this address and port on to the named Service or pod.
+    Forwarded(IpAddr, String),
+}
+
+impl End {
+    pub(super) fn of_pod(pod: &Pod) -> Self {
+        let is_on_host = pod.pod_spec().host_network == Some(true);
+        let address = match is_on_host {
+            true => {
+                pod.status.as_ref().and_then(|status| status.host_ip.as_ref().or(status.pod_ip.as_ref())?.parse().ok())
+            }
+            false => pod_addresses(pod).into_iter().next(),
+        };
+        let (node, labels) = (pod.pod_spec().node_name.clone(), pod.metadata.labels.clone().unwrap_or_default());
+        let report = EndReport { name: pod.full_name().to_string(), address, node, labels };
+        Self { report, pod: (!is_on_host).then(|| PodRecord::of(pod)) }
+    }
+
+    pub(super) fn of_address(address: IpAddr) -> Self {
+        Self { report: EndReport { name: address.to_string(), address: Some(address), ..<_>::default() }, pod: None }
+    }
+
+    pub(super) fn is_host_network_pod(&self) -> bool {
+        self.pod.is_none() && self.report.node.is_some()
+    }
+}
