@@ -116,8 +116,8 @@ impl Set {
         Self { key: key.to_vec(), kind: SetKind::Dynamic { size, timeout_seconds }, elements: Vec::new() }
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.elements.len()
+    pub(crate) fn elements(&self) -> &[Element] {
+        &self.elements
     }
 }
 

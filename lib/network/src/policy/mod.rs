@@ -9,6 +9,8 @@ mod index;
 mod record;
 pub(crate) mod ruleset;
 mod spec;
+#[cfg(test)]
+mod tests;
 
 pub use self::explain::{Connection, Endpoint, Isolation, RuleMatch, explain};
 pub use self::record::{MAX_RECORD_BYTES, NAMESPACE, NamedPort, PodRecord};

@@ -290,7 +290,7 @@ impl<'a> NamespaceBuilder<'a> {
         if !self.sets.contains_key(&name) {
             self.grow(Size { rules: selectors, elements: 0 })?;
             let set = make();
-            self.grow(Size { rules: 0, elements: set.len() })?;
+            self.grow(Size { rules: 0, elements: set.elements().len() })?;
             self.sets.insert(name.clone(), set);
             self.new_sets.push(name.clone());
         }
