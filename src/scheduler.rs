@@ -59,10 +59,11 @@ async fn serve(mut options: Options, mut configz: BTreeMap<String, String>) -> a
     let console = ConsoleServer::start(options.console.server_options(configz)?, inspector).await?;
     let mut tasks = JoinSet::new();
     let backend = if let Some(cluster) = cluster {
-        set_cluster_network(&mut framework, options.network.0);
+        set_cluster_network(&mut framework, options.network.0.clone());
         if options.install_control_plane_routes {
             let (client, owner) = (cluster.connection.client(Rate::UNLIMITED), format!("scheduler {}", framework.name));
-            tasks.spawn(async move { match keep_routes(client, &owner).await {} });
+            let (network, annotations) = (options.network.0, cluster.owner_annotations(&framework.name));
+            tasks.spawn(async move { match keep_routes(client, &owner, &network, annotations).await {} });
         }
         Backend::Cluster(Box::new(cluster))
     } else {

@@ -27,7 +27,9 @@ pub use kubelet::{
     AdmissionConfig, ApiClientConfig, CgroupConfig, DnsConfig, EvictionConfig, GcConfig, ImagePullConfig,
     KubeletConfig, LogConfig, ServerConfig,
 };
-pub use network::{ClusterNetworkOptions, HairpinMode, NetworkOptions, NetworkPlugin, PodNetworkMode, ProxyMode};
+pub use network::{
+    ClusterNetworkOptions, HairpinMode, NetworkOptions, NetworkPlugin, PodNetworkMode, ProxyMode, VxlanMode,
+};
 pub use node::{CgroupDriver, NodeOptions, RuntimeKind, RuntimeOptions};
 pub use source::{Source, Sources};
 pub use value::{Choice, InvalidValue, Value};

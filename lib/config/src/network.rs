@@ -102,6 +102,12 @@ settings! {
         /// With mesolet's own bridge, route to the other nodes' pods; turn it off if the routers do that
         #[flag(allows_separate_value)]
         install_routes: bool = true,
+        /// When those routes go through VXLAN
+        #[flag(value_name = "WHEN")]
+        vxlan: VxlanMode = VxlanMode::Auto,
+        /// The UDP port on which nodes receive VXLAN
+        #[flag(value_name = "PORT", range = 1..=65535)]
+        vxlan_port: u16 = 8473,
         /// On mesolet's own network, enforce NetworkPolicies
         #[flag(allows_separate_value)]
         network_policy: bool = true,
@@ -166,6 +172,24 @@ impl Choice for HairpinMode {
     const KIND: &str = "hairpin mode";
     const NAMES: &[(Self, &str)] =
         &[(Self::HairpinVeth, "hairpin-veth"), (Self::PromiscuousBridge, "promiscuous-bridge"), (Self::None, "none")];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VxlanMode {
+    Auto,
+    Always,
+}
+
+impl Choice for VxlanMode {
+    const KIND: &str = "VXLAN mode";
+    const NAMES: &[(Self, &str)] = &[(Self::Auto, "auto"), (Self::Always, "always")];
+
+    fn help(self) -> &'static str {
+        match self {
+            Self::Auto => "Between machines that are not on one link",
+            Self::Always => "Also on one link, for a network that drops pods' addresses, as most clouds do",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

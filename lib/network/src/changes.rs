@@ -8,11 +8,9 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::masquerade::Masquerade;
 use crate::nft;
-use crate::peers::Peers;
+use crate::peering;
 use crate::proxy_rules::{self, ProxyStart};
-use crate::routes::Routes;
 
 const VERSION: u32 = 1;
 const FILE: &str = "changes.json";
@@ -66,11 +64,6 @@ impl Changes {
     }
 }
 
-pub(crate) async fn undo_peering(tag: u16, pods: IpNet) {
-    Routes::new(tag).sync(&Peers::new()).await;
-    Masquerade::new(tag, pods).remove().await;
-}
-
 /// Removes the routes and rules that [`crate::run`] made with this directory, kube-proxy's among them. It is for a
 /// node's final shutdown, once `run` has stopped. It blocks, and logs failures.
 pub fn clean_up(state_dir: &Path) {
@@ -92,7 +85,7 @@ pub(crate) async fn undo(state_dir: &Path) {
     let Some(changes) = Changes::read(state_dir) else { return };
     let mut outcome = Ok(());
     if let Some((tag, pods)) = changes.peering {
-        undo_peering(tag, pods).await;
+        outcome = outcome.and(peering::remove(tag, pods).await);
     }
     if let Some(tag) = changes.tables {
         outcome = outcome.and(nft::remove_all(tag).await.map_err(io::Error::other));

@@ -7,8 +7,8 @@
 //! | [`load_balancer`] | Forwards the ports of LoadBalancer Services. |
 //! | `node` | [`run`]: the parts below, for one node of a cluster. |
 //! | `peers` | Each node's pod CIDR and address, from the API server. |
-//! | `routes` | Routes to the other nodes' pods. |
-//! | `masquerade` | Keeps the source address of traffic between pods. |
+//! | `announcement` | What a machine tells its peers about its link. |
+//! | `peering` | Routes and VXLAN to the other nodes' pods, and the source address that they see. |
 //! | `location` | Whether the node's pods are on mesolet's bridge. |
 //! | `firewall` | Keeps the rules for the node's pods up to date, and holds each new pod at the [`PodGate`]. |
 //! | [`policy`] | NetworkPolicy, as pure functions. |
@@ -21,23 +21,26 @@
 //! | `proxy_rules`, `iptables` | Remove kube-proxy's rules; remove any from an iptables table. |
 //! | `readiness` | [`Readiness`]: why the Node is not ready. |
 //! | `changes` | A record of the changes to the machine, for [`clean_up`]. |
+//! | `error_log` | Logs an error once. |
 //! | `programs` | Finds and runs programs, installed on the node or fetched from the scheduler. |
 //!
 //! Routes and rules outlive the process, so that its restart breaks no connection.
 
+mod announcement;
 mod bridge_ports;
 mod changes;
 pub mod cni;
 mod conntrack;
+mod error_log;
 mod firewall;
 pub mod host_ports;
 mod iptables;
 pub mod load_balancer;
 mod location;
-mod masquerade;
 #[allow(dead_code, unused_imports)]
 mod nft;
 mod node;
+mod peering;
 mod peers;
 pub mod policy;
 mod programs;
@@ -45,16 +48,16 @@ pub mod protected;
 mod proxy;
 mod proxy_rules;
 mod readiness;
-mod routes;
 mod spoofing;
 #[cfg(test)]
 mod test_bridge;
 
+pub use announcement::PEER_ANNOTATION;
 pub use changes::clean_up;
 pub use firewall::{LocalPod, NotOpen, PodGate};
 pub use node::{NodeNetwork, run};
+pub use peering::keep_routes;
 pub use programs::{
     BRIDGE_PLUGINS, find_program, plugins_to_serve, proxy_to_serve, use_fetched_plugins, wants_plugins,
 };
 pub use readiness::Readiness;
-pub use routes::keep_routes;

@@ -1,7 +1,6 @@
 //! Runs one node's part of the cluster network: follows its pod CIDR, and keeps kube-proxy, routes and rules up.
 
 use std::convert::Infallible;
-use std::fmt::Display;
 use std::future::pending;
 use std::io;
 use std::net::IpAddr;
@@ -20,15 +19,15 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::changes::{Changes, undo_peering};
+use crate::changes::Changes;
 use crate::cni::PodNetwork;
+use crate::error_log::ErrorLog;
 use crate::firewall::{self, ClusterInputs, FirewallInputs, PodGate};
 use crate::location::PodLocation;
-use crate::masquerade::Masquerade;
-use crate::peers::{PeerWatch, pod_cidr};
+use crate::peering::{self, NodePeering, RESYNC_PERIOD, owner_tag};
+use crate::peers::pod_cidr;
 use crate::proxy::Proxy;
 use crate::readiness::Readiness;
-use crate::routes::{RESYNC_PERIOD, Routes, owner_tag};
 
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
@@ -158,45 +157,22 @@ async fn run_proxy_and_peering(node: &NodeNetwork, mut pods: watch::Receiver<Pod
 async fn maintain_peering(node: &NodeNetwork, kubeconfig: &Path, own_pods: IpNet) -> Infallible {
     let tag = owner_tag(&format!("{} {}", node.node_name, node.state_dir.display()));
     let recorded = Changes::read(&node.state_dir).and_then(|changes| changes.peering);
-    if let Some((tag, pods)) = recorded.filter(|&old| old != (tag, own_pods)) {
-        undo_peering(tag, pods).await;
-    }
     let mut errors = ErrorLog::default();
-    let mut peers = loop {
+    if let Some((tag, pods)) = recorded.filter(|&old| old != (tag, own_pods)) {
+        errors.check("cannot remove the node's earlier routes", peering::remove(tag, pods).await);
+    }
+    let proxier = loop {
         let prepare = async {
-            Changes::update(&node.state_dir, |changes| changes.peering = Some((tag, own_pods)))?;
+            Changes::update(&node.state_dir, |it| (it.peering, it.tables) = (Some((tag, own_pods)), Some(tag)))?;
             let config = kubeconfig::load(kubeconfig).await.map_err(io::Error::other)?;
             Connection::new(config).map_err(|error| io::Error::other(explain(&error)))
         };
         if let Some(api) = errors.check("no routes to other nodes", prepare.await) {
-            break PeerWatch::new(api.client(Rate::UNLIMITED));
+            break api.client(Rate::UNLIMITED);
         }
         sleep(RETRY_PERIOD).await;
     };
-    let (mut routes, firewall) = (Routes::new(tag), Masquerade::new(tag, own_pods));
-    firewall.prepare_kernel().await;
-    loop {
-        _ = timeout(RESYNC_PERIOD, peers.changed()).await;
-        let Some(peers) = peers.known() else { continue };
-        // Rules before routes: a connection opened in between would stay masqueraded until it closed.
-        errors.check("other nodes see pods under this node's address", firewall.sync(peers).await);
-        if node.options.install_routes {
-            routes.sync(peers).await;
-        }
-    }
-}
-
-/// Logs an error, unless it is the same as the previous one.
-#[derive(Default)]
-struct ErrorLog(Option<String>);
-
-impl ErrorLog {
-    fn check<T>(&mut self, context: impl Display, result: Result<T, impl Display>) -> Option<T> {
-        let message = result.as_ref().err().map(|error| format!("{context}: {error}"));
-        if let Some(new) = message.as_ref().filter(|_| message != self.0) {
-            warn!("{new}");
-        }
-        self.0 = message;
-        result.ok()
-    }
+    let (options, name, address) = (&node.options, &*node.node_name, node.node_ip);
+    let client = node.api.client(Rate::UNLIMITED);
+    peering::run_node(NodePeering { tag, options, name, address, pods: own_pods, client, proxier }).await
 }

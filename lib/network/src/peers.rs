@@ -1,6 +1,6 @@
-//! Each node's pod CIDR and address, from a watch of the API server.
+//! Each node's pod CIDR, address and announcement, from a watch of the API server.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -13,10 +13,13 @@ use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::{Watched, watch};
 use tokio::time::{Instant, sleep_until};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use crate::announcement::{Announcement, PEER_ANNOTATION};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Peer {
     pub(crate) pods: IpNet,
     pub(crate) address: IpAddr,
+    pub(crate) announcement: Option<Announcement>,
 }
 
 /// By node name.
@@ -37,6 +40,8 @@ struct PeerTable {
     known: Option<Peers>,
     /// The known peers that have no Node, or one with no range or address, and when each is dropped.
     expiring: BTreeMap<String, Instant>,
+    /// Those of them whose Node is back, and has announced nothing yet. They lose only their announcement.
+    returned: BTreeSet<String>,
 }
 
 impl PeerWatch {
@@ -87,29 +92,47 @@ impl PeerTable {
 
     fn set(&mut self, now: Instant, name: String, peer: Option<Peer>) -> bool {
         let Some(known) = &mut self.known else { return false };
+        self.returned.remove(&name);
         let Some(peer) = peer else {
             if known.contains_key(&name) {
                 self.expiring.entry(name).or_insert(now + KEPT_AFTER_DELETION);
             }
             return false;
         };
+        let is_same = |old: &Peer| old.announcement.is_some() && Peer { announcement: None, ..old.clone() } == peer;
+        if self.expiring.contains_key(&name) && known.get(&name).is_some_and(is_same) {
+            self.returned.insert(name);
+            return false;
+        }
         self.expiring.remove(&name);
         let is_replaced = |old: &Peer| old.pods.contains(&peer.pods) || peer.pods.contains(&old.pods);
         let replaced = Vec::from_iter(self.expiring.extract_if(.., |old, _| known.get(old).is_some_and(is_replaced)));
         for (old, _) in &replaced {
             known.remove(old);
+            self.returned.remove(old);
         }
-        known.insert(name, peer) != Some(peer) || !replaced.is_empty()
+        known.insert(name, peer.clone()) != Some(peer) || !replaced.is_empty()
     }
 
     fn handle_timeout(&mut self, now: Instant) -> bool {
         let Some(known) = &mut self.known else { return false };
-        self.expiring.extract_if(.., |_, time| *time <= now).filter_map(|(name, _)| known.remove(&name)).count() > 0
+        let expired = Vec::from_iter(self.expiring.extract_if(.., |_, time| *time <= now));
+        for (name, _) in &expired {
+            match known.get_mut(name) {
+                Some(peer) if self.returned.remove(name) => peer.announcement = None,
+                _ => _ = known.remove(name),
+            }
+        }
+        !expired.is_empty()
     }
 }
 
 pub(crate) fn pod_cidr(node: &Node) -> Option<IpNet> {
     node.spec.as_ref()?.pod_cidr.as_ref()?.parse::<IpNet>().ok().map(|cidr| cidr.trunc())
+}
+
+pub(crate) fn announcement(node: &Node) -> Option<Announcement> {
+    serde_json::from_str::<Announcement>(node.annotations().get(PEER_ANNOTATION)?).ok()?.checked()
 }
 
 /// A range that holds the node's own address is a mistake, and a route to it could cut this machine off.
@@ -118,7 +141,7 @@ fn peer(node: &Node) -> Option<Peer> {
     let internal = node.status.as_ref()?.addresses.as_ref()?.iter().filter(|address| address.type_ == "InternalIP");
     let mut addresses = internal.filter_map(|address| address.address.parse::<IpAddr>().ok());
     let address = addresses.find(|address| address.is_ipv4() == pods.addr().is_ipv4())?;
-    (!pods.contains(&address)).then_some(Peer { pods, address })
+    (!pods.contains(&address)).then(|| Peer { pods, address, announcement: announcement(node) })
 }
 
 #[cfg(test)]
@@ -141,12 +164,28 @@ mod tests {
         assert!(!table.handle_event(now, Watched::Failed(String::new())) && table.known.is_none());
         let unusable = [node("b", None, "10.0.0.2"), node("c", Some("0.0.0.0/0"), "10.0.0.3")];
         assert!(table.handle_event(now, Watched::Listed([a()].into_iter().chain(unusable).collect())));
-        let peer = Peer { pods: "10.1.0.0/24".parse().unwrap(), address: [10, 0, 0, 1].into() };
+        let peer = Peer { pods: "10.1.0.0/24".parse().unwrap(), address: [10, 0, 0, 1].into(), announcement: None };
         assert_eq!(table.known, Some([("a".to_owned(), peer)].into()));
 
         assert!(!table.handle_event(now, Watched::Applied(a())));
         assert!(!table.handle_event(now, Watched::Listed(vec![a()])));
         assert!(table.handle_event(now, Watched::Applied(node("a", Some("10.1.0.0/24"), "10.0.0.9"))));
+    }
+
+    #[test]
+    fn a_node_that_is_made_again_keeps_its_announcement_for_a_time_and_any_other_loses_it_at_once() {
+        let (mut table, now) = (PeerTable::default(), Instant::now());
+        let silent = node("a", Some("10.1.0.0/24"), "10.0.0.1");
+        let mut announced = silent.clone();
+        let text = json!(Announcement::new(Vec::new(), 1500, None)).to_string();
+        announced.annotations_mut().insert(PEER_ANNOTATION.into(), text);
+        table.handle_event(now, Watched::Listed(vec![announced.clone()]));
+        assert!(table.handle_event(now, Watched::Applied(silent.clone())));
+        assert!(table.handle_event(now, Watched::Applied(announced.clone())));
+        assert!(!table.handle_event(now, Watched::Deleted(announced)));
+        assert!(!table.handle_event(now, Watched::Applied(silent)));
+        assert!(table.handle_timeout(now + KEPT_AFTER_DELETION));
+        assert_eq!(table.known.unwrap()["a"].announcement, None);
     }
 
     #[test]

@@ -50,6 +50,7 @@ mod simulation;
 mod work_queue;
 mod writes;
 
+use std::collections::BTreeMap;
 use std::panic::resume_unwind;
 use std::time::{Duration, Instant};
 
@@ -120,6 +121,14 @@ pub struct ClusterOptions {
     pub volumes: VolumeOptions,
     /// `None` turns LoadBalancer Services off.
     pub load_balancers: Option<LoadBalancerOptions>,
+}
+
+impl ClusterOptions {
+    /// Those by which `teardown` finds an object that the framework has made.
+    pub fn owner_annotations(&self, framework_name: &str) -> BTreeMap<String, String> {
+        let client = self.connection.client(Rate::UNLIMITED);
+        [(CONFIG_MAP.to_owned(), FrameworkConfigMap::new(client, &self.namespace, framework_name).full_name())].into()
+    }
 }
 
 /// The result of a watch or of a background call.

@@ -33,7 +33,7 @@ use self::rules::{Forwarding, PURPOSE, protocol_number};
 use crate::changes::Changes;
 use crate::host_ports::{PortMapping, Protocol};
 use crate::nft::Tables;
-use crate::routes::owner_tag;
+use crate::peering::owner_tag;
 use crate::{conntrack, nft};
 
 /// How soon a program of the host that begins to listen on a forwarded port gets it, and how often a failure is retried.

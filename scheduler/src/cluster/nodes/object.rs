@@ -243,12 +243,17 @@ fn annotations(
     executor: Option<&ExecutorId>,
     owner: &NodeOwner,
 ) -> BTreeMap<&'static str, Option<String>> {
-    BTreeMap::from([
+    let mut annotations = BTreeMap::from([
         (AGENT_ID, Some(agent.to_string())),
         (EXECUTOR_ID, executor.map(ToString::to_string)),
         (FRAMEWORK_ID, owner.framework.clone()),
         (CONFIG_MAP, Some(owner.config_map.clone())),
-    ])
+    ]);
+    if executor.is_none() {
+        // Its routes and its VXLAN device have gone with the executor, so other nodes must not count on them.
+        annotations.insert(mesolet_network::PEER_ANNOTATION, None);
+    }
+    annotations
 }
 
 pub(super) fn new_node(
