@@ -57,6 +57,13 @@ groups:
         annotations:
           summary: "{{ $value }} pods are on agents that the master cannot reach."
           description: They may still run. Bring the agents back, or mark them gone; `mesolet status` names them.
+      - alert: MesoletPodRecordsPending
+        expr: mesolet_scheduler_pending_pod_records > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot tell nodes of {{ $value }} pod addresses."
+          description: While any NetworkPolicy exists, new pods wait for that. Its log has the API server's answer.
       - alert: MesoletOffersHeld
         expr: mesolet_scheduler_held_offers > 0
         for: 10m

@@ -150,7 +150,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mesolet-
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
 ---
-# With --network-policy=false, or on another network than mesolet's own, leave these two out.
+# With --network-policy=false, --pod-network=cni or --network-plugin=runtime, leave these two out.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
