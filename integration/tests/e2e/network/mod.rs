@@ -1,5 +1,7 @@
 //! The cluster network, with the real kube-proxy.
 
+pub(crate) mod cleanup;
+pub(crate) mod modes;
 mod ranges;
 pub(crate) mod services;
 mod standalone;

@@ -6,11 +6,13 @@
 //! | `crashes` | An executor, whose new child then crashes. |
 //! | `files` | A scheduler with `--pods`, whose agent fetches the executor. |
 //! | `kubelet` | A standalone kubelet. |
+//! | `network` | A cluster with a CNI network, and one whose bridge must go. |
 
 mod cluster;
 mod crashes;
 mod files;
 mod kubelet;
+mod network;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
