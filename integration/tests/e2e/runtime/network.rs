@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use mesolet_integration::{Machine, NODE_IP, http, on_both_runtimes, wait_for};
 use mesolet_runtime::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::driver::{Driver, Pod, changed, labels, options};
 
@@ -148,4 +148,81 @@ fn an_address_is_released_when_someone_else_removes_the_sandbox_from_docker() {
     remove(&second);
     assert_eq!(driver.ok(driver.runtime.sandbox(&second.id)), None);
     assert_eq!(leases("/run/cni/networks"), [""; 0]);
+}
+
+/// The packaged plugins end at CNI 1.0, so a script takes the calls of 1.1, and records them.
+#[test]
+fn docker_reads_a_network_of_cni_1_1_and_makes_its_calls() {
+    let machine = Machine::start(mesolet_integration::Runtime::Docker);
+    let (dir, mut options) = without_cni_configuration(&machine);
+    let script = r#"#!/bin/sh
+        cd "$(dirname "$0")"; cat >"$CNI_COMMAND.json"
+        case $CNI_COMMAND in
+          VERSION) echo '{"supportedVersions": ["1.0.0", "1.1.0"]}' ;;
+          ADD) echo '{"ips": [{"address": "10.55.0.2/24"}]}' ;;
+          STATUS) [ -e up ] || { echo '{"code": 50, "msg": "the daemon is down"}'; exit 1; } ;;
+        esac"#;
+    let plugins = machine.write("plugins/recorder", script).parent().unwrap().to_owned();
+    machine.output(machine.command("chmod").arg("+x").arg(plugins.join("recorder"))).success();
+    options.network.cni_bin_dir = [vec![plugins.clone()], options.network.bin_dirs()].concat();
+    options.network.pod_network = Some(PodNetworkMode::Cni);
+    let input = |call: &str| {
+        fs::read(plugins.join(format!("{call}.json"))).ok().map(|it| serde_json::from_slice::<Value>(&it).unwrap())
+    };
+    let install = |name: &str, disable_gc: bool| {
+        let list = json!({"name": name, "cniVersions": ["1.0.0", "1.1.0", "2.0.0"], "disableGC": disable_gc});
+        machine.write(dir.join("10.conflist"), list.to_string());
+        let driver = Driver::with(&machine, &options);
+        driver.wait(driver.runtime.collect_network_garbage(NodeState::Running)).unwrap();
+        driver
+    };
+
+    machine.step("real plugins in files of their own run in order, at a version that they have");
+    let ipam =
+        json!({"type": "host-local", "ranges": [[{"subnet": "10.66.0.0/24"}]], "routes": [{"dst": "0.0.0.0/0"}]});
+    machine.write(dir.join("real/1.conf"), json!({"type": "ptp", "ipam": ipam}).to_string());
+    machine
+        .write(dir.join("real/2.conf"), json!({"type": "portmap", "capabilities": {"portMappings": true}}).to_string());
+    let driver = install("real", false);
+    assert_eq!(driver.wait(driver.runtime.network_problem()).unwrap(), None);
+    let (first, _) = serve(&driver, publishing(&driver, "first", 8080));
+
+    machine.step("STATUS says whether the network is ready");
+    machine.write(dir.join("new/1.conf"), r#"{"type": "recorder"}"#);
+    let driver = install("new", true);
+    let problem = || driver.wait(driver.runtime.network_problem()).unwrap();
+    assert_eq!(problem().unwrap(), "the CNI plugin recorder failed its STATUS call: the daemon is down");
+    machine.write("plugins/up", "");
+    assert_eq!(problem(), None);
+    assert_eq!(input("STATUS").unwrap(), json!({"name": "new", "cniVersion": "1.1.0", "type": "recorder"}));
+
+    machine.step("GC keeps the sandboxes of every node, unless it is disabled");
+    let second = driver.run_pod(driver.sandbox_spec("second"));
+    assert_eq!(input("GC"), None);
+    install("new", false);
+    let valid = input("GC").unwrap()["cni.dev/valid-attachments"].take();
+    for sandbox in [first.id, second.id] {
+        assert!(valid.as_array().unwrap().contains(&json!({"containerID": sandbox.0, "ifname": "eth0"})), "{valid}");
+    }
+}
+
+#[test]
+fn a_bridge_goes_with_the_last_node_that_uses_it() {
+    let machine = Machine::start(mesolet_integration::Runtime::Cri);
+    let (dir, mut options) = without_cni_configuration(&machine);
+    options.network.pod_cidr = "10.77.0.0/24".parse().ok();
+    let end_a_node = || {
+        let warden = Driver::with(&machine, &options);
+        warden.wait(warden.runtime.collect_network_garbage(NodeState::Ended)).unwrap();
+        let mut list = machine.command("sh");
+        machine.output(list.args(["-c", r#"ip link; iptables-save; ls "$0" /run/cni/networks"#]).arg(&dir)).stdout
+    };
+    let other = Driver::with(&machine, &options);
+    let pod = other.run_pod(publishing(&other, "a", 8080));
+    other.ok(other.runtime.remove_sandbox(&pod.id));
+    let left = end_a_node();
+    assert!(["zz-mesolet", ": mesolet", "-j MASQUERADE"].iter().all(|it| left.contains(it)), "{left}");
+    drop(other);
+    let left = end_a_node().replace(&*dir.to_string_lossy(), "");
+    assert!(!left.contains("mesolet") && !left.contains("CNI-"), "{left}");
 }
