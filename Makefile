@@ -124,6 +124,7 @@ list-suites:
 	@echo $(SUITES)
 
 test-long: compile
+	@scripts/setup-kubernetes traefik
 	$(NEXTEST) long --run-ignored only
 
 test-bad-pods: compile
