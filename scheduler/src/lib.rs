@@ -50,7 +50,7 @@ pub use self::artifacts::{ExecutorProvider, ExecutorSource};
 pub use self::cluster::{
     AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, LoadBalancerOptions,
 };
-pub use self::cluster::{FRAMEWORK_ID, VolumeOptions, missing_permissions, pod_addresses, restart};
+pub use self::cluster::{CONFIG_MAP, FRAMEWORK_ID, VolumeOptions, missing_permissions, pod_addresses, restart};
 pub use self::core::PlacementHarness;
 pub use self::driver::DriverError;
 pub use self::error::{Error, JournalError};

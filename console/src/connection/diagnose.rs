@@ -78,9 +78,13 @@ impl Observed {
             port,
         };
         let policies = self.policy_reports(connection);
-        let finding = self.closed_mesos(connection).unwrap_or_else(|| {
+        let is_foreign = |end: &End| end.report.node.as_ref().is_some_and(|node| self.foreign_nodes.contains(node));
+        let is_elsewhere = [client, server].into_iter().all(|end| end.pod.is_none() || is_foreign(end));
+        let enforcement = if is_elsewhere { PolicyEnforcement::LeftToCni } else { self.enforcement };
+        let mesos = self.closed_mesos(client, server, port).filter(|_| !is_foreign(client));
+        let finding = mesos.unwrap_or_else(|| {
             let finding = self.by_policies(connection, [&client.report.name, &server.report.name], &policies);
-            match self.enforcement {
+            match enforcement {
                 PolicyEnforcement::Enforced
                     if finding.verdict != Denied && client.report.node != server.report.node =>
                 {
@@ -88,8 +92,10 @@ impl Observed {
                 }
                 _ if finding.verdict == Allowed => finding,
                 PolicyEnforcement::LeftToCni => {
-                    let message =
-                        format!("pods are on another CNI network. If that enforces policies: {}", finding.message);
+                    let message = format!(
+                        "these pods are not on mesolet's network. If theirs enforces policies: {}",
+                        finding.message
+                    );
                     Finding { verdict: Unknown, cause: "other-network", message, ..finding }
                 }
                 other if let Some(cause) = other.why_unenforced() => {
@@ -102,14 +108,25 @@ impl Observed {
         (finding, policies)
     }
 
-    fn closed_mesos(&self, Connection { client, server, port }: Connection<'_>) -> Option<Finding> {
-        let (namespace, (Protocol::Tcp, port)) = (&client.pod?.namespace, port?) else { return None };
+    fn closed_mesos(&self, client: &End, server: &End, port: Option<(Protocol, u16)>) -> Option<Finding> {
+        let (namespace, (Protocol::Tcp, port)) = (&client.pod.as_ref()?.namespace, port?) else { return None };
         let label = self.namespaces.get(namespace).and_then(|labels| labels.get(LABEL));
         let is_exempt = label.is_some_and(|value| value == "true") || self.mesos_access_namespaces.contains(namespace);
-        (server.pod.is_none() && !is_exempt && self.mesos.contains(SocketAddr::new(server.address, port))).then(|| {
-            Finding::new(Denied, "mesos-port", format!("the port {port} is one of Mesos's, which are closed to pods")).fix(format!(
+        // On another network, a node knows another node's pod only if that declares one of these ports.
+        let is_known_pod = server.pod.is_some()
+            && (self.enforcement != PolicyEnforcement::LeftToCni
+                || client.report.node == server.report.node
+                || server.declared_ports.contains(&port.into()));
+        if is_exempt || is_known_pod || !self.mesos.contains(SocketAddr::new(server.report.address?, port)) {
+            return None;
+        }
+        let finding =
+            Finding::new(Denied, "mesos-port", format!("{port} is one of Mesos's ports, which are closed to pods"));
+        Some(match server.pod {
+            Some(_) => finding.fix(format!("Declare it as a containerPort of {}.", server.report.name)),
+            None => finding.fix(format!(
                 "If every pod of the namespace may run tasks as root: kubectl label namespace {namespace} {LABEL}=true"
-            ))
+            )),
         })
     }
 

@@ -29,7 +29,7 @@ use mesolet_contract::mesos_access;
 use mesolet_network::policy::{FAILED_TO_APPLY, NAMESPACE, PodRecord, Policy};
 use mesolet_network::protected;
 use mesolet_pod::NamespacedName;
-use mesolet_scheduler::{FRAMEWORK_ID, LeaderRecord, PolicyEnforcement};
+use mesolet_scheduler::{CONFIG_MAP, FRAMEWORK_ID, LeaderRecord, PolicyEnforcement};
 
 pub use self::destination::{Destination, InvalidDestination};
 use self::observed::{End, Observed, Path};
@@ -64,6 +64,7 @@ pub async fn ask(
     let mut observed = Observed {
         enforcement: enforcement.unwrap_or(PolicyEnforcement::Enforced),
         mesos_access_namespaces: leader.unwrap_or_default().mesos_access_namespaces,
+        foreign_nodes: foreign_nodes(&reader, &ends).await.unwrap_or_default(),
         policies,
         namespaces,
         records,
@@ -79,7 +80,7 @@ pub async fn ask(
     if let Err(error) = read_published(&reader, &ends, &mut observed).await {
         notes.push(format!("this leaves out Mesos's closed ports, and assumes that nodes know these pods: {error}"));
     }
-    notes.extend(foreign_nodes(&reader, &ends).await.unwrap_or_default());
+    notes.extend(observed.foreign_nodes.iter().map(|name| format!("the node {name} is not one of mesolet's")));
     notes.extend(BTreeSet::from_iter(ends.iter().filter_map(|end| observed.remarks(end))));
     if !observed.mesos.is_empty() && paths.iter().any(|path| matches!(path, Path::To(End { pod: None, .. }, None))) {
         notes.push("give a port to see whether it is one of Mesos's, which are closed to pods".to_owned());
@@ -114,12 +115,10 @@ async fn refusals(reader: &Reader, namespace: &str, policies: &[NetworkPolicy]) 
     Ok(list(reader.within(namespace), refused).await?.into_iter().filter_map(note).collect())
 }
 
-async fn foreign_nodes(reader: &Reader, ends: &[&End]) -> Result<Vec<String>, Error> {
-    let mut notes = Vec::new();
-    for name in BTreeSet::from_iter(ends.iter().filter_map(|end| end.report.node.as_ref())) {
-        if get::<Node>(reader.all(), name).await?.is_some_and(|node| !node.annotations().contains_key(FRAMEWORK_ID)) {
-            notes.push(format!("the node {name} is not one of mesolet's, so mesolet enforces nothing there"));
-        }
-    }
-    Ok(notes)
+async fn foreign_nodes(reader: &Reader, ends: &[&End]) -> Result<BTreeSet<String>, Error> {
+    let is_foreign = |node: &Node| [FRAMEWORK_ID, CONFIG_MAP].iter().all(|key| !node.annotations().contains_key(*key));
+    let names = BTreeSet::from_iter(ends.iter().filter_map(|end| end.report.node.as_ref()));
+    let nodes = stream::iter(names).map(|name| get::<Node>(reader.all(), name)).buffered(CONCURRENT_READS);
+    let nodes: Vec<_> = nodes.try_collect().await?;
+    Ok(nodes.into_iter().flatten().filter(is_foreign).map(|node| node.name_any()).collect())
 }

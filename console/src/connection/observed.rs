@@ -1,6 +1,6 @@
 //! What has been read from the API server about a connection.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -19,6 +19,8 @@ pub(super) struct Observed {
     pub(super) namespaces: Namespaces,
     /// What the scheduler has published for each address. An address is left out if that could not be read.
     pub(super) records: BTreeMap<IpAddr, Option<PodRecord>>,
+    /// Nodes that no mesolet made.
+    pub(super) foreign_nodes: BTreeSet<String>,
     pub(super) mesos: Endpoints,
     /// The scheduler's `--mesos-access-namespaces`.
     pub(super) mesos_access_namespaces: Vec<String>,
@@ -30,6 +32,8 @@ pub(super) struct End {
     pub(super) report: EndReport,
     /// `None` for anything outside the pod network, including a `hostNetwork` pod.
     pub(super) pod: Option<PodRecord>,
+    /// The pod's `containerPort`s.
+    pub(super) declared_ports: Vec<i32>,
 }
 
 pub(super) enum Path {
@@ -51,11 +55,16 @@ impl End {
         };
         let (node, labels) = (pod.pod_spec().node_name.clone(), pod.metadata.labels.clone().unwrap_or_default());
         let report = EndReport { name: pod.full_name().to_string(), address, node, labels };
-        Self { report, pod: (!is_on_host).then(|| PodRecord::of(pod)) }
+        let containers = pod.pod_spec().init_containers.iter().flatten().chain(&pod.pod_spec().containers);
+        let declared_ports = containers.flat_map(|it| it.ports.iter().flatten()).map(|it| it.container_port).collect();
+        Self { report, pod: (!is_on_host).then(|| PodRecord::of(pod)), declared_ports }
     }
 
     pub(super) fn of_address(address: IpAddr) -> Self {
-        Self { report: EndReport { name: address.to_string(), address: Some(address), ..<_>::default() }, pod: None }
+        Self {
+            report: EndReport { name: address.to_string(), address: Some(address), ..<_>::default() },
+            ..Self::default()
+        }
     }
 
     pub(super) fn is_host_network_pod(&self) -> bool {

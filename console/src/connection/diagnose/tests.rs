@@ -33,9 +33,17 @@ fn out_of_web(rules: Value) -> Value {
 fn cluster(specs: &[Value]) -> Observed {
     let policy = |(index, spec)| json!({"metadata": {"namespace": "shop", "name": format!("p{index}")}, "spec": spec});
     let policies = specs.iter().enumerate().map(|it| Policy::new(&serde_json::from_value(policy(it)).unwrap()));
-    let (namespaces, records, mesos_access_namespaces) = Default::default();
+    let (namespaces, records, foreign_nodes, mesos_access_namespaces) = Default::default();
     let (enforcement, mesos) = (PolicyEnforcement::Enforced, Endpoints::new([5050].into(), []));
-    Observed { enforcement, policies: policies.collect(), namespaces, records, mesos, mesos_access_namespaces }
+    Observed {
+        enforcement,
+        policies: policies.collect(),
+        namespaces,
+        records,
+        foreign_nodes,
+        mesos,
+        mesos_access_namespaces,
+    }
 }
 
 fn ask(cluster: &Observed, client: End, server: End, port: Option<u16>) -> PathReport {
@@ -98,6 +106,8 @@ fn the_verdict_depends_on_who_enforces_policies() {
     assert_eq!(with(PolicyEnforcement::Enforced), (Denied, "egress"));
     assert_eq!(with(PolicyEnforcement::TurnedOff), (Allowed, "not-enforced"));
     assert_eq!(with(PolicyEnforcement::LeftToCni), (Unknown, "other-network"));
+    let elsewhere = Observed { foreign_nodes: ["1", "2"].map(String::from).into(), ..cluster(&[into_db(json!([]))]) };
+    assert_eq!(outcome(web_to_db(&elsewhere, None)), (Unknown, "other-network"));
 }
 
 #[test]
@@ -118,6 +128,8 @@ fn mesos_is_closed_until_the_namespace_has_the_label() {
         |cluster: &Observed| ask(cluster, pod("web", 1, false), End::of_address([192, 168, 0, 9].into()), Some(5050));
     assert!(to_master(&cluster).fixes[0].ends_with("label namespace shop k8s.mesosphere.io/mesos-access=true"));
     assert_eq!(outcome(web_to_db(&cluster, Some(5050))), (Allowed, "not-isolated"));
+    cluster.enforcement = PolicyEnforcement::LeftToCni;
+    assert_eq!(web_to_db(&cluster, Some(5050)).fixes, ["Declare it as a containerPort of shop/db."]);
     cluster.namespaces.insert("shop".to_owned(), [(LABEL.to_owned(), "true".to_owned())].into());
     assert_eq!(outcome(to_master(&cluster)), (Allowed, "not-isolated"));
 }

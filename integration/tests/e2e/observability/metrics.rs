@@ -97,6 +97,7 @@ fn prometheus_accepts_every_query_and_each_alert_fires_only_on_its_condition() {
         ("MesoletPodsPending", "pending_pods{", "5x20 0 5x9", "1x30"),
         ("MesoletFalseStarts", "false_starts_total{", "0x22 1x8", "0+1x30"),
         ("MesoletTasksUnreachable", r#"tasks{state="TASK_UNREACHABLE","#, "0x28 1x2", "1x30"),
+        ("MesoletPodRecordsPending", "pending_pod_records{", "0x28 1x2", "1x30"),
         ("MesoletOffersHeld", "held_offers{", "0x28 1x2", "1x30"),
         ("MesoletSchedulerBusy", "step_duration_seconds_sum{", "0+6x30", "0+55x30"),
     ];

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod host_ports;
+mod network_records;
 mod recovery;
 mod secrets;
 mod static_pods;

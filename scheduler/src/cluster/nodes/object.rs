@@ -19,7 +19,7 @@ use crate::core::{AgentDescription, NotReady, NotReadyReason};
 /// Marks the Nodes that this framework made.
 pub const FRAMEWORK_ID: &str = "k8s.mesosphere.io/framework-id";
 /// The framework's ConfigMap, as `NAMESPACE/NAME`. A scheduler that has lost the ConfigMap finds its Nodes by this.
-pub(crate) const CONFIG_MAP: &str = "k8s.mesosphere.io/framework-config-map";
+pub const CONFIG_MAP: &str = "k8s.mesosphere.io/framework-config-map";
 /// Marks a cordon as mesolet's own.
 pub(crate) const MAINTENANCE: &str = "k8s.mesosphere.io/maintenance";
 
