@@ -36,7 +36,7 @@ settings! {
         /// How a pod on that bridge reaches itself through a host port or Service [default: hairpin-veth]
         #[flag(value_name = "HAIRPIN_MODE")]
         hairpin_mode: Option<HairpinMode>,
-        /// The MTU of that bridge [default: that of the default route]
+        /// The MTU of that bridge [default: that of the default route, less room for VXLAN in a cluster]
         #[flag(value_name = "BYTES", range = 68..=65535)]
         network_plugin_mtu: Option<u16>,
     }

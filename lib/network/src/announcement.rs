@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 /// On a Node, while a process keeps its routes.
 pub const PEER_ANNOTATION: &str = "k8s.mesosphere.io/peer";
 const VERSION: u32 = 1;
-/// The least that IPv4 allows, and the most that VXLAN adds.
-const MIN_MTU: u16 = 68 + 70;
+pub(crate) const ETHERNET_MTU: u16 = 1500;
 pub(crate) const MAX_SUBNETS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +37,6 @@ impl Announcement {
     /// `None` for another version, and for values that the kernel would refuse.
     pub(crate) fn checked(self) -> Option<Self> {
         let is_valid = self.version == VERSION
-            && self.mtu >= MIN_MTU
             && self.subnets.len() <= MAX_SUBNETS
             && self
                 .vxlan
@@ -60,6 +58,12 @@ impl VxlanListener {
     }
 }
 
+/// What is left of a link's MTU after the IP, UDP, VXLAN and Ethernet headers, but no less than IP allows.
+pub(crate) fn inner_mtu(address: IpAddr, mtu: u16) -> u16 {
+    let (headers, least) = if address.is_ipv4() { (50, 68) } else { (70, 1280) };
+    mtu.saturating_sub(headers).max(least)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -70,7 +74,7 @@ mod tests {
         let stored = r#"{"version":1,"subnets":["10.0.0.0/24"],"mtu":1500,"vxlan":{"port":8473,"vni":7143425}}"#;
         let expected = Announcement::new(vec!["10.0.0.0/24".parse().unwrap()], 1500, Some(VxlanListener::new(1, 8473)));
         assert_eq!(read(stored), Some(expected));
-        for (good, bad) in [(":1,", ":2,"), ("1500", "20"), ("8473", "0"), ("7143425", "1")] {
+        for (good, bad) in [(":1,", ":2,"), ("8473", "0"), ("7143425", "1")] {
             assert_eq!(read(&stored.replace(good, bad)), None, "{bad}");
         }
     }

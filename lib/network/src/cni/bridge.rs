@@ -17,6 +17,7 @@ use tokio::sync::{Mutex, OnceCell, watch};
 use super::config::{self, BRIDGE_FILE, NetworkConfig};
 use super::error::{Error, Result};
 use super::leases::{self, LEASE_DIR, bridge_name};
+use super::mtu;
 use super::orphans;
 use crate::programs;
 
@@ -170,7 +171,7 @@ impl Bridge {
             "isDefaultGateway": true,
             "hairpinMode": hairpin == HairpinMode::HairpinVeth,
             "promiscMode": hairpin == HairpinMode::PromiscuousBridge,
-            "mtu": options.network_plugin_mtu.or_else(default_route_mtu).unwrap_or(1500),
+            "mtu": mtu::for_pods(cidr, options),
             "ipam": {"type": "host-local", "ranges": [[{"subnet": cidr}]], "dataDir": LEASE_DIR},
         });
         let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
@@ -240,17 +241,6 @@ impl Bridge {
             tokio::time::sleep(LOCK_RETRY).await;
         }
     }
-}
-
-fn default_route_mtu() -> Option<u16> {
-    let routes = fs::read_to_string("/proc/thread-self/net/route").ok()?;
-    let interface = routes.lines().find_map(|line| match line.split('\t').collect::<Vec<_>>()[..] {
-        [interface, "00000000", _, _, _, _, _, "00000000", ..] => Some(interface),
-        _ => None,
-    })?;
-    // /sys shows the network namespace of whoever mounted it, so it is the fallback for a kernel with no IPv6.
-    let sources = [format!("/proc/sys/net/ipv6/conf/{interface}/mtu"), format!("/sys/class/net/{interface}/mtu")];
-    sources.iter().find_map(|source| fs::read_to_string(source).ok()?.trim().parse().ok())
 }
 
 #[cfg(test)]

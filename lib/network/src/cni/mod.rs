@@ -4,7 +4,7 @@
 //! files do. A CRI runtime runs the plugins itself, so there mesolet only supplies the bridge's file. For Docker it also
 //! runs the plugins.
 //!
-//! - `config`: the operator's configuration; `bridge`: mesolet's own network, and its addresses.
+//! - `config`: the operator's configuration; `bridge`: mesolet's own network, and its addresses; `mtu`: its MTU.
 //! - `plugins`: running plugins; `attachment`: adding a sandbox to a network, and the record from which that is undone.
 //! - `health`: `STATUS` and `GC`. `leases`: which nodes use a bridge; `orphans`: removing one that none uses.
 //! - `pod_annotations`: what plugins are told from a pod's annotations.
@@ -15,6 +15,7 @@ pub mod config;
 mod error;
 pub mod health;
 mod leases;
+mod mtu;
 pub mod orphans;
 mod plugins;
 mod pod_annotations;

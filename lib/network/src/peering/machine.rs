@@ -8,12 +8,12 @@ use mesolet_config::{ClusterNetworkOptions, ProxyMode, VxlanMode};
 
 use super::control_plane::Member;
 use super::netlink::Netlink;
-use super::paths::{Endpoint, Machine, Path, inner_mtu};
+use super::paths::{Endpoint, Machine, Path};
 use super::routes::{Destination, NextHop, RouteMap, Routes};
 use super::underlay::Underlay;
 use super::vxlan::{self, Device};
 use super::{iptables, table};
-use crate::announcement::{Announcement, VxlanListener};
+use crate::announcement::{Announcement, VxlanListener, inner_mtu};
 use crate::nft::{self, Table, Tables};
 use crate::peers::Peers;
 

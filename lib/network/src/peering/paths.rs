@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use ipnet::IpNet;
 use sha2::{Digest, Sha256};
 
-use crate::announcement::{Announcement, VxlanListener};
+use crate::announcement::{Announcement, VxlanListener, inner_mtu};
 
 pub(super) type Mac = [u8; 6];
 
@@ -73,11 +73,6 @@ impl Endpoint {
         // Unicast, and locally administered.
         [digest[0] & !1 | 2, digest[1], digest[2], digest[3], digest[4], digest[5]]
     }
-}
-
-/// What is left of a link's MTU after the IP, UDP, VXLAN and Ethernet headers.
-pub(super) fn inner_mtu(address: IpAddr, mtu: u16) -> u16 {
-    mtu.saturating_sub(if address.is_ipv4() { 50 } else { 70 })
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use nftables::expr::{
     BinaryOperation, Expression, MetaKey, NamedExpression, Payload, PayloadBase, PayloadRaw, RT, RTKey, TcpOption,
 };
 use nftables::schema::SetType;
-use nftables::stmt::{Mangle, Match, NAT, Operator, Statement};
+use nftables::stmt::{Mangle, NAT, Statement};
 use nftables::types::{NfChainType, NfHook};
 
 use super::paths::{Endpoint, Tunnel};
@@ -55,7 +55,7 @@ pub(super) fn build(inputs: &Inputs<'_>) -> Table {
         keep_sources(&mut table, ip, own_pods);
         mark_packets(&mut table, ip, own_pods);
     }
-    fit_packets(&mut table, ip, inputs);
+    clamp_mss(&mut table, inputs.device);
     table
 }
 
@@ -137,28 +137,14 @@ fn mark_packets(table: &mut Table, ip: IpFamily, own_pods: IpNet) {
     table.add_filter_chain("mark_for_iptables", NfHook::Forward, -10, vec![to_pods]);
 }
 
-/// Pods' links keep the MTU of the node's, since a tunnel may appear after a pod has started, and a bridge silently
-/// drops what one pod sends to another with a smaller MTU. So packets are made to fit where they enter the tunnel.
-fn fit_packets(table: &mut Table, ip: IpFamily, &Inputs { device, ref tunnels, .. }: &Inputs<'_>) {
-    let Some(mtu) = tunnels.iter().map(|(tunnel, _)| tunnel.mtu).min() else { return };
+/// A tunnel's MTU may be below a pod's: the other end's link may be smaller, or the pod may be older than the tunnel.
+/// And a client outside the cluster may never hear that its packet was too big.
+fn clamp_mss(table: &mut Table, device: &str) {
     let size = TcpOption { name: "maxseg".into(), field: Some("size".into()) };
     let size = Field(Expression::Named(NamedExpression::TcpOption(size)));
     let route_mtu = Expression::Named(NamedExpression::RT(RT { key: RTKey::MTU, family: None }));
     let clamp = vec![meta(MetaKey::Oifname).is(device), header("tcp", "flags").has_any(&["syn"]), set(size, route_mtu)];
     table.add_filter_chain("clamp_mss", NfHook::Forward, -10, vec![clamp]);
-    if ip == IpFamily::V6 {
-        return;
-    }
-    // Linux forbids the fragmenting of any datagram that fits its link, and does not send one again when told that it
-    // was too big. An ID of 0 is from a socket that asked for that, and would not tell fragments apart.
-    let is_too_big = Match { left: header("ip", "length").0, op: Operator::GT, right: Expression::Number(mtu.into()) };
-    let allow_fragments = |destination| {
-        let datagram = [meta(MetaKey::L4proto).is_not("tcp"), header("ip", "id").is_not(0), destination];
-        let allow = set(header("ip", "frag-off"), Expression::Number(0));
-        [vec![Statement::Match(is_too_big.clone())], datagram.into(), vec![allow]].concat()
-    };
-    let rules = ["tunnel_pods", "tunnel_peers"].map(|set| allow_fragments(ip.daddr().is_in(set)));
-    table.add_filter_chain("allow_fragments", NfHook::Prerouting, DSTNAT + 20, rules.into());
 }
 
 fn set(field: Field, value: Expression<'static>) -> Statement<'static> {

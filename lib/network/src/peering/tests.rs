@@ -160,6 +160,12 @@ impl Lab {
 async fn everyone_reaches_pods_under_their_own_address(lab: &mut Lab) {
     lab.sh("node3", "ip link set eth0 mtu 1400");
     lab.converge(&ClusterNetworkOptions::default()).await;
+    // TCP needs no word that a packet was too big.
+    let deaf = "add table inet t; add chain inet t c { type filter hook input priority 0; }; add rule inet t c";
+    lab.sh(
+        "pod1",
+        &format!("nft '{deaf} icmp type destination-unreachable drop; {deaf} icmpv6 type packet-too-big drop'"),
+    );
     let route = |to| lab.sh("node1", &format!("ip route get {to}"));
     assert!(route(lab.pod(2)).contains("dev eth0"), "{}", route(lab.pod(2)));
     let mtu = if lab.is_v6 { "mtu 1330" } else { "mtu 1350" };
@@ -185,16 +191,16 @@ fn as_root_ipv6_pods_are_reached_too() {
 }
 
 #[test]
-fn as_root_the_first_datagram_of_any_size_arrives() {
+fn as_root_a_pod_whose_mtu_is_too_large_for_the_tunnel_learns_it() {
     with_lab(false, async |lab| {
         lab.converge(&ClusterNetworkOptions::default()).await;
         let (client, server) = (lab.udp("pod1", 0), lab.udp("pod3", 9));
-        for size in [1422, 1423, 1472, 1473, 60_000] {
-            client.send_to(&vec![7; size], (lab.pod(3), 9)).unwrap();
-            let (received, from) = server.recv_from(&mut vec![0; 65_536]).unwrap();
-            server.send_to(&vec![7; received], from).unwrap();
-            assert_eq!(client.recv(&mut vec![0; 65_536]).unwrap(), size);
-        }
+        let send = |size| client.send_to(&vec![7; size], (lab.pod(3), 9)).unwrap();
+        let receive = || server.recv(&mut vec![0; 65_536]).unwrap();
+        assert_eq!(send(60_000), receive());
+        send(1472);
+        lab.sh("pod1", "timeout 20 sh -c 'until ip route get 10.1.3.2 | grep -q mtu.1450; do :; done'");
+        assert_eq!(send(1472), receive());
     });
 }
 

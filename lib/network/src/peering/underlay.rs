@@ -10,9 +10,7 @@ use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags};
 
 use super::netlink::{Netlink, list};
 use super::{routes, vxlan};
-use crate::announcement::MAX_SUBNETS;
-
-const ETHERNET_MTU: u16 = 1500;
+use crate::announcement::{ETHERNET_MTU, MAX_SUBNETS};
 
 pub(super) struct Underlay {
     /// The address by which peers know this machine.
