@@ -15,4 +15,4 @@ mod plane;
 
 pub use addons::{Addon, DNS_USER, SCHEDULER_USER};
 pub use error::Error;
-pub use plane::{ControlPlane, EtcdMember, Members};
+pub use plane::{ControlPlane, EtcdMember, Members, POD_CIDR};

@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::pki::{self, Authority};
 
 pub(crate) const CLUSTER_DOMAIN: &str = "cluster.local";
-const POD_CIDR: &str = "10.244.0.0/16";
+pub const POD_CIDR: &str = "10.244.0.0/16";
 /// Kubernetes's default range overlaps 31000-32000, which Mesos agents offer.
 const NODE_PORTS: &str = "30000-30999";
 const SERVICE_CIDR: &str = "10.96.0.0/16";

@@ -15,6 +15,8 @@ use crate::output::{LineKind, print_progress};
 use crate::shutdown;
 
 const MAX_AGENTS: i64 = 100;
+/// The cluster's /24 has eight, and the control host and this machine take one each.
+const MAX_SUBNETS: i64 = 6;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -93,6 +95,9 @@ pub(crate) struct UpFlags {
     /// How many local agents there are. It can be raised later [default: 1]
     #[arg(long, value_name = "N", conflicts_with = "master", value_parser = clap::value_parser!(u8).range(1..=MAX_AGENTS))]
     agents: Option<u8>,
+    /// Spread the agents over this many subnets, behind a router that drops pods' addresses [default: 0, one link]
+    #[arg(long, value_name = "N", conflicts_with = "master", value_parser = clap::value_parser!(u8).range(0..=MAX_SUBNETS))]
+    subnets: Option<u8>,
     /// Use this Mesos, and start no master and no agent
     #[arg(long, value_name = "URL", value_parser = masters)]
     master: Option<String>,
@@ -119,9 +124,9 @@ pub(crate) struct UpFlags {
 
 impl UpFlags {
     fn into_options(self) -> UpOptions {
-        let Self { agents, master, runtime, offline, args, no_args, cgroup_root, mesos_program } = self;
+        let Self { agents, subnets, master, runtime, offline, args, no_args, cgroup_root, mesos_program } = self;
         let args = (no_args || !args.is_empty()).then_some(args);
-        UpOptions { agents, master, runtime, offline, args, cgroup_root, mesos_program }
+        UpOptions { agents, subnets, master, runtime, offline, args, cgroup_root, mesos_program }
     }
 }
 

@@ -1,19 +1,31 @@
 //! The cluster's network: a bridge on the control host, with a link to each agent and one to this machine.
+//!
+//! With several subnets, the bridges and links are in a router instead: a network namespace that the control host holds.
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 use std::path::Path;
 
+use mesolet_controlplane::POD_CIDR;
+
 use super::host::ClusterHost;
 use super::programs;
-use super::spec::{ClusterSpec, Ports};
+use super::spec::{ClusterSpec, Ports, SUBNET_SIZE};
 use crate::Error;
 
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
+const ROUTER: &str = "router";
+const SUBNET_PREFIX: u32 = 32 - SUBNET_SIZE.ilog2();
 
 /// This machine's address in the cluster's subnet.
 fn gateway(control: Ipv4Addr) -> Ipv4Addr {
     Ipv4Addr::from_bits(control.to_bits() & !0xff | 254)
+}
+
+/// The router's address in a host's subnet, and the name of its bridge there.
+fn router_port(host: Ipv4Addr) -> (Ipv4Addr, String) {
+    let address = Ipv4Addr::from_bits((host.to_bits() | (SUBNET_SIZE - 1)) - 1);
+    (address, format!("subnet{}", u32::from(host.octets()[3]) / SUBNET_SIZE))
 }
 
 /// The name of this machine's link to the cluster. It holds the subnet, so that if two clusters choose the same subnet
@@ -39,10 +51,45 @@ fn ip(host: &ClusterHost, script: &str) -> Result<(), Error> {
     programs::run_with_input(host.command("ip")?.args(["-batch", "-"]), Some(script)).map(drop)
 }
 
+/// Runs `ip` where the agents' links end: in the router if there is one, else on the control host.
+fn switch_ip(spec: &ClusterSpec, control: &ClusterHost, script: &str) -> Result<(), Error> {
+    let router = spec.subnets.iter().flat_map(|_| ["-netns", ROUTER]);
+    programs::run_with_input(control.command("ip")?.args(router).args(["-batch", "-"]), Some(script)).map(drop)
+}
+
+/// Makes the router, and gives it the uplink and a link to the control host. Returns its address on the uplink.
+fn create_router(spec: &ClusterSpec, control: &ClusterHost) -> Result<Ipv4Addr, Error> {
+    let (address, machine) = (spec.control_address(), gateway(spec.control_address()));
+    let link = format!("link add eth0 type veth peer name control netns {ROUTER}");
+    ip(control, &format!("netns add {ROUTER}\nlink set uplink netns {ROUTER}\n{link}\n"))?;
+    let outer = Ipv4Addr::from_bits(machine.to_bits() & !(SUBNET_SIZE - 1) | 1);
+    let mut script = format!("link set uplink up\naddr add {outer}/{SUBNET_PREFIX} dev uplink\n");
+    for index in 0..=spec.subnets.map_or(0, |subnets| subnets.get().into()) {
+        let (own, bridge) = router_port(spec.address_of(index));
+        let mac = format!("02:6d:65:73:6f:{:02x}", own.octets()[3]);
+        script += &format!("link add {bridge} up address {mac} type bridge\n");
+        script += &format!("addr add {own}/{SUBNET_PREFIX} dev {bridge}\n");
+    }
+    script += &format!("link set control master {} up\n", router_port(address).1);
+    script += &format!("rule add from {POD_CIDR} blackhole\nrule add to {POD_CIDR} blackhole\n");
+    if !spec.offline {
+        script += &format!("route add default via {machine}\n");
+    }
+    switch_ip(spec, control, &script)?;
+    let forward = ["netns", "exec", ROUTER, "sh", "-c", &format!("echo 1 >{FORWARDING}")];
+    programs::run(control.command("ip")?.args(forward)).map(|_| outer)
+}
+
 /// An offline cluster has a default route too, with no gateway, because programs find the node's address by it.
 fn address_commands(spec: &ClusterSpec, address: Ipv4Addr) -> String {
-    let via = if spec.offline { String::new() } else { format!("via {}", gateway(spec.control_address())) };
-    format!("link set lo up\naddr add {address}/24 dev eth0\nlink set eth0 up\nroute add default {via} dev eth0\n")
+    let (prefix, via) = match spec.subnets {
+        Some(_) => (SUBNET_PREFIX, format!("via {}", router_port(address).0)),
+        None if spec.offline => (24, String::new()),
+        None => (24, format!("via {}", gateway(spec.control_address()))),
+    };
+    format!(
+        "link set lo up\naddr add {address}/{prefix} dev eth0\nlink set eth0 up\nroute add default {via} dev eth0\n"
+    )
 }
 
 /// Creates the uplink for a free subnet, and returns the control host's address in it.
@@ -63,11 +110,17 @@ fn claim_subnet(earlier: Option<Ipv4Addr>, control: &ClusterHost) -> Result<Ipv4
 /// Sets `spec.address` too.
 pub(super) fn connect_control_host(spec: &mut ClusterSpec, control: &ClusterHost) -> Result<(), Error> {
     let address = *spec.address.insert(claim_subnet(spec.address, control)?);
-    // Without a MAC address of its own, a bridge takes that of its lowest port, which changes as agents are added.
-    let bridge = "link add eth0 address 02:6d:65:73:6f:01 type bridge\nlink set uplink master eth0 up\n";
-    ip(control, &format!("{bridge}{}", address_commands(spec, address)))?;
     let (name, gateway, tag) = (uplink(address), gateway(address), spec.tag());
-    let script = format!("link set {name} alias {tag} up\naddr add {gateway}/24 dev {name}\n");
+    let mut script = format!("link set {name} alias {tag} up\n");
+    if spec.subnets.is_some() {
+        let (router, all) = (create_router(spec, control)?, Ipv4Addr::from_bits(address.to_bits() & !0xff));
+        script += &format!("addr add {gateway}/{SUBNET_PREFIX} dev {name}\nroute add {all}/24 via {router}\n");
+    } else {
+        // Without a MAC address of its own, a bridge takes that of its lowest port, which changes as agents are added.
+        ip(control, "link add eth0 address 02:6d:65:73:6f:01 type bridge\nlink set uplink master eth0 up\n")?;
+        script += &format!("addr add {gateway}/24 dev {name}\n");
+    }
+    ip(control, &address_commands(spec, address))?;
     programs::run_with_input(programs::command("ip").args(["-batch", "-"]), Some(&script)).map(drop)
 }
 
@@ -76,13 +129,18 @@ pub(super) fn connect_agent_host(spec: &ClusterSpec, hosts: &[ClusterHost], inde
     let (control, agent, address) = (&hosts[0], &hosts[index], spec.address_of(index));
     let name = &agent.name;
     // The kernel removes a dead host's links only some time later.
-    _ = ip(control, &format!("link del {name}\n"));
+    _ = switch_ip(spec, control, &format!("link del {name}\n"));
     // The MAC address is fixed, so that other hosts' ARP caches stay valid when this host restarts.
     let mac = format!("02:6d:65:73:6f:{:02x}", address.octets()[3]);
     let (agent_pid, control_pid) = (agent.live_pid()?.to_string(), control.live_pid()?.to_string());
     let peer = ["type", "veth", "peer", "name", "eth0", "address", &mac, "netns", &agent_pid];
     programs::run(programs::command("ip").args(["link", "add", name, "netns", &control_pid]).args(peer))?;
-    ip(control, &format!("link set {name} master eth0 up\n"))?;
+    let mut bridge = "eth0".to_owned();
+    if spec.subnets.is_some() {
+        ip(control, &format!("link set {name} netns {ROUTER}\n"))?;
+        bridge = router_port(address).1;
+    }
+    switch_ip(spec, control, &format!("link set {name} master {bridge} up\n"))?;
     ip(agent, &address_commands(spec, address))?;
     programs::run(agent.command("sh")?.args(["-c", &format!("echo 1 >{FORWARDING}")])).map(drop)
 }

@@ -1,6 +1,7 @@
 //! The cluster's settings, which are stored from one `up` to the next, and the names and addresses that follow from them.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::num::NonZeroU8;
 use std::path::PathBuf;
 
 use mesolet_proto::detect::Masters;
@@ -9,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 
 pub(super) const CONTROL: &str = "control";
+/// The addresses of each subnet of a cluster that has several.
+pub(super) const SUBNET_SIZE: u32 = 32;
 const START_AFRESH: &str = "use another --dir, or start afresh with `mesolet local down --purge`";
 const NEEDS_DOWN: &str = "the cluster is up with another value; run `mesolet local down` first";
 
@@ -44,6 +47,8 @@ impl AgentRuntime {
 #[derive(Clone, Debug, Default)]
 pub struct UpOptions {
     pub agents: Option<u8>,
+    /// How many subnets the agents are spread over. With 0, all hosts share one link.
+    pub subnets: Option<u8>,
     /// An external Mesos, to use in place of a local master and agents.
     pub master: Option<String>,
     pub runtime: Option<AgentRuntime>,
@@ -70,6 +75,9 @@ pub(super) struct ClusterSpec {
     pub(super) id: String,
     /// Zero with an external Mesos.
     pub(super) agents: u8,
+    /// `None` if all hosts share one link.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) subnets: Option<NonZeroU8>,
     pub(super) master: Option<String>,
     /// `None` with an external Mesos, whose executors then choose for themselves.
     pub(super) runtime: Option<AgentRuntime>,
@@ -105,13 +113,15 @@ pub(super) fn part_matches(pattern: &str, host: &str, name: &str) -> bool {
 impl ClusterSpec {
     pub(super) fn new(id: String, options: &UpOptions, installed: AgentRuntime) -> Self {
         let (local, master) = (options.master.is_none(), options.master.clone());
-        Self { id, agents: local.into(), master, runtime: local.then_some(installed), ..Self::default() }
+        let subnets = options.subnets.and_then(NonZeroU8::new);
+        Self { id, agents: local.into(), subnets, master, runtime: local.then_some(installed), ..Self::default() }
     }
 
     /// Applies `options`, unless they ask for a change that the cluster cannot make.
     pub(super) fn with_options(&self, options: &UpOptions, is_running: bool) -> Result<Self, Error> {
         let spec = Self {
             agents: options.agents.unwrap_or(self.agents),
+            subnets: options.subnets.map_or(self.subnets, NonZeroU8::new),
             master: options.master.clone().or_else(|| self.master.clone()),
             runtime: options.runtime.or(self.runtime),
             offline: options.offline.unwrap_or(self.offline),
@@ -127,7 +137,13 @@ impl ClusterSpec {
             _ if spec.agents < self.agents => {
                 return refuse("agents", &format!("has {}, and cannot lose any", self.agents));
             }
+            _ if spec.subnets != self.subnets => return refuse("subnets", "cannot change its agents' addresses"),
             _ => {}
+        }
+        // The first and the last address are not a host's, and the router has one.
+        let room = SUBNET_SIZE - 3;
+        if spec.subnets.is_some_and(|subnets| u32::from(spec.agents) > room * u32::from(subnets.get())) {
+            return Err(Error::flag("agents", format!("a subnet has room for {room}; give more --subnets")));
         }
         let changes = [
             ("master", spec.master != self.master),
@@ -171,7 +187,11 @@ impl ClusterSpec {
 
     /// The address of the host with this index in [`Self::hosts`].
     pub(super) fn address_of(&self, index: usize) -> Ipv4Addr {
-        Ipv4Addr::from_bits(self.control_address().to_bits() + index as u32)
+        let offset = match (self.subnets.map(|subnets| u32::from(subnets.get())), (index as u32).checked_sub(1)) {
+            (Some(subnets), Some(agent)) => (agent % subnets + 1) * SUBNET_SIZE + agent / subnets,
+            _ => index as u32,
+        };
+        Ipv4Addr::from_bits(self.control_address().to_bits() + offset)
     }
 
     pub(super) fn control_address(&self) -> Ipv4Addr {
@@ -243,6 +263,10 @@ mod tests {
         UpOptions { agents: Some(count), ..UpOptions::default() }
     }
 
+    fn in_subnets(count: u8, subnets: u8) -> UpOptions {
+        UpOptions { subnets: Some(subnets), ..agents(count) }
+    }
+
     fn master(address: &str) -> UpOptions {
         UpOptions { master: Some(address.to_owned()), ..UpOptions::default() }
     }
@@ -281,6 +305,12 @@ mod tests {
     }
 
     #[test]
+    fn agents_take_the_subnets_in_turn() {
+        let spec = ClusterSpec { address: Some(Ipv4Addr::new(10, 0, 0, 1)), ..created_with(&in_subnets(3, 2)) };
+        assert_eq!([0, 1, 2, 3].map(|index| spec.address_of(index).octets()[3]), [1, 33, 65, 34]);
+    }
+
+    #[test]
     fn a_zookeeper_password_is_not_shown() {
         let shown = created_with(&master("zk://user:hunter2@zk1:2181/mesos")).redacted_master();
         assert!(shown.contains("zk1:2181/mesos") && !shown.contains("hunter2"), "{shown}");
@@ -291,6 +321,8 @@ mod tests {
         let cri = UpOptions { runtime: Some(AgentRuntime::Cri), ..UpOptions::default() };
         for (before, after, is_running, flag) in [
             (agents(2), agents(1), false, "--agents:"),
+            (agents(2), in_subnets(2, 2), false, "--subnets:"),
+            (in_subnets(29, 1), agents(30), false, "--agents:"),
             (UpOptions::default(), master("m:5050"), false, "--master:"),
             (master("m:5050"), agents(1), false, "--agents:"),
             (UpOptions::default(), cri, true, "--runtime:"),

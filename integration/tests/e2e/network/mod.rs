@@ -5,6 +5,7 @@ pub(crate) mod modes;
 mod ranges;
 pub(crate) mod services;
 mod standalone;
+mod subnets;
 
 use mesolet_integration::Machine;
 

@@ -45,7 +45,7 @@ pub(crate) fn check_across_agents(machine: &Machine, cluster: &Cluster) {
         cluster.kubectl(&["exec", "client", "--", "sh", "-c", "timeout 20 nc kubernetes.default 443 </dev/null"]);
     });
     machine.check("a NodePort answers on every agent", || {
-        for agent in ["10.201.0.2", "10.201.0.3"] {
+        for agent in ["agent-1", "agent-2"].map(|name| cluster.host(name).address) {
             assert!(
                 wait_for("the node port", || http::get(&format!("{agent}:30080"), "/")).text().starts_with("server")
             );
@@ -62,6 +62,6 @@ pub(crate) fn check_across_agents(machine: &Machine, cluster: &Cluster) {
 
 /// Whether an agent has kube-proxy's rules, mesolet's rules for other nodes, and mesolet's routes.
 pub(crate) fn rules_and_routes(cluster: &Cluster, agent: &str) -> [bool; 3] {
-    let all = cluster.on(agent, &["sh", "-c", "iptables-save; ip route"]).success().stdout;
-    ["KUBE-SERVICES", "MESOLET-PEERS", "proto 109"].map(|trace| all.contains(trace))
+    let all = cluster.on(agent, &["sh", "-c", "iptables-save; nft list tables; ip route"]).success().stdout;
+    ["KUBE-SERVICES", "-peers", "proto 109"].map(|trace| all.contains(trace))
 }

@@ -1,4 +1,4 @@
-//! A cluster of two agents from its first Service, through maintenance, to its teardown.
+//! A cluster of two agents, each on its own subnet, from its first Service, through maintenance, to its teardown.
 
 use mesolet_integration::{Cluster, Machine, Runtime, pod, wait_for};
 use serde_json::{Value, json};
@@ -46,7 +46,7 @@ fn a_disruption_budget_on_one_node_does_not_delay_the_drain_of_another() {
 
 fn services_maintenance_and_teardown_work(runtime: Runtime) {
     let machine = Machine::without_runtime();
-    let cluster = machine.start_cluster(runtime, 2, &[]);
+    let cluster = machine.start_cluster(runtime, 2, &["--subnets=2"]);
     services::check_across_agents(&machine, &cluster);
     machine.check("maintenance cordons a node and evicts its pods within their budgets", || maintenance(&cluster));
 
@@ -82,7 +82,7 @@ fn maintenance(cluster: &Cluster) {
         let call = json!({"type": "UPDATE_MAINTENANCE_SCHEDULE", "update_maintenance_schedule": {"schedule": {"windows": windows}}});
         cluster.call_master(&call);
     };
-    let machines = json!([{"hostname": "agent-2", "ip": "10.201.0.3"}]);
+    let machines = json!([{"hostname": "agent-2", "ip": cluster.host("agent-2").address}]);
     schedule(json!([{"machine_ids": machines, "unavailability": {"start": {"nanoseconds": 0}}}]));
 
     cluster.wait_for_field("node/agent-2", "/spec/unschedulable", true);
