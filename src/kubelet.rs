@@ -82,7 +82,7 @@ async fn serve(options: &Options, node: LocalNode, sources: sources::Sources) ->
     let name = node.name.clone();
     let start = async {
         let (kubelet, senders) = kubelet_parts(options, node, &sources).await?;
-        anyhow::Ok((NodeBuilder { kubelet, server, network }.start().await?, senders))
+        anyhow::Ok((NodeBuilder { kubelet, server, network, protection: None }.start().await?, senders))
     };
     let started = stop.run_until_cancelled(start).await.transpose()?;
     let Some((mut node, _senders)) = started else { return Ok(ExitCode::SUCCESS) };

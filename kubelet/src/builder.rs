@@ -7,7 +7,8 @@ use std::time::Duration;
 use mesolet_config::ClusterNetworkOptions;
 use mesolet_kubeapi::Rate;
 use mesolet_network::cni::NodeState;
-use mesolet_network::{NodeNetwork, PodGate};
+use mesolet_network::protected::Protection;
+use mesolet_network::{NodeNetwork, PodGate, remove_firewall, run_firewall_alone};
 use mesolet_podsource::{Source, Update};
 use mesolet_runtime::Runtime;
 use tokio::sync::{mpsc, watch};
@@ -27,6 +28,8 @@ pub struct NodeBuilder {
     pub server: Option<ServerParts>,
     /// Ignored unless the kubelet has an API server.
     pub network: Option<NetworkParts>,
+    /// What is closed to pods, with or without an API server.
+    pub protection: Option<Protection>,
 }
 
 /// For the kubelet's HTTPS API. With no API server, a trusted client certificate is enough to use it.
@@ -66,7 +69,8 @@ impl NodeBuilder {
             (parts, api, gate)
         });
         let gate = network.as_ref().map(|(_, _, gate)| gate.clone());
-        let kubelet = Arc::new(Kubelet::start(self.kubelet, queued, gate).await?);
+        let gate = gate.or_else(|| self.protection.as_ref().map(|_| PodGate::new(None)));
+        let kubelet = Arc::new(Kubelet::start(self.kubelet, queued, gate.clone()).await?);
         let mut services = JoinSet::new();
         services.spawn(collect_network_garbage(kubelet.deps.runtime.clone()));
         if let Some(ServerParts { listener, tls }) = self.server {
@@ -94,9 +98,19 @@ impl NodeBuilder {
                 starts_afresh,
                 has_scheduler,
                 gate,
+                protection: self.protection,
                 readiness: kubelet.deps.cluster.as_ref().map(|it| it.network_readiness.clone()).unwrap_or_default(),
             };
             services.spawn(async { match mesolet_network::run(network).await {} });
+        } else {
+            let (name, state_dir) =
+                (kubelet.deps.node.name.clone(), LocalNode::network_dir(kubelet.deps.node.root_dir()));
+            services.spawn(async move {
+                match gate.zip(self.protection) {
+                    Some((gate, protection)) => match run_firewall_alone(&name, &state_dir, &gate, protection).await {},
+                    None => remove_firewall(&state_dir).await,
+                }
+            });
         }
         Ok(RunningNode { kubelet, updates, services })
     }

@@ -19,7 +19,8 @@ const STARTING: [&str; 2] = ["ContainerCreating", "PodInitializing"];
 pub(super) async fn run(options: &Options, node: LocalNode, sources: Sources) -> anyhow::Result<ExitCode> {
     let stop = shutdown::on_signals()?;
     let (kubelet, _senders) = kubelet_parts(options, node, &sources).await?;
-    let RunningNode { kubelet, updates, .. } = &NodeBuilder { kubelet, server: None, network: None }.start().await?;
+    let RunningNode { kubelet, updates, .. } =
+        &NodeBuilder { kubelet, server: None, network: None, protection: None }.start().await?;
     let mut reports = kubelet.reports();
     let (mut awaited, mut errors, mut merge) = (BTreeMap::new(), Vec::new(), SourceMerger::new([]));
     for (source, contents) in sources.read_once().await? {

@@ -15,6 +15,7 @@ use mesolet_kubelet::{
     Grants, KubeletNotice, KubeletParts, LocalNode, MachineInfo, NodeBuilder, NodePolicy, PodReport, PodReports,
     RunningNode, ServerParts, sweep,
 };
+use mesolet_network::protected::Protection;
 use mesolet_podsource::{Source, Update};
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::{broadcast, watch};
@@ -74,6 +75,7 @@ pub(super) struct KubeletInputs {
     /// Pods may already be running, so a failed start is retried instead of failing their tasks.
     pub(super) recovering: bool,
     pub(super) cluster: Option<ClusterInputs>,
+    pub(super) protection: Option<Protection>,
     /// How long to wait before starting, so that one more crash would not complete a crash loop.
     pub(super) delay: Duration,
 }
@@ -227,6 +229,6 @@ async fn try_start(inputs: &mut KubeletInputs) -> Result<Running, StartError> {
     }
     let (settings, machine) = (inputs.settings.clone(), inputs.machine.clone());
     let kubelet = KubeletParts { node, runtime, settings, machine, sources, cluster, policy: POLICY };
-    let node = NodeBuilder { kubelet, server, network }.start().await?;
+    let node = NodeBuilder { kubelet, server, network, protection: inputs.protection.clone() }.start().await?;
     Ok(Running { reports: node.kubelet.reports(), notices: node.kubelet.notices(), node })
 }

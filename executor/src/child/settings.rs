@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mesolet_config::KubeletConfig;
+use mesolet_config::{Endpoints, KubeletConfig};
 use mesolet_contract::{EncodedKubeletConfig, InvalidSetting};
 use tokio::sync::watch;
 use tracing::warn;
@@ -12,6 +12,7 @@ use tracing::warn;
 pub(super) struct CurrentSettings {
     applied: Option<EncodedKubeletConfig>,
     decoded: watch::Sender<Arc<KubeletConfig>>,
+    mesos_endpoints: watch::Sender<Endpoints>,
 }
 
 impl CurrentSettings {
@@ -23,11 +24,25 @@ impl CurrentSettings {
         self.decoded.subscribe()
     }
 
-    /// Ignores all but a newer generation. An unknown name may come from a newer scheduler, so it only warns.
+    pub(super) fn mesos_endpoints(&self) -> watch::Receiver<Endpoints> {
+        self.mesos_endpoints.subscribe()
+    }
+
+    /// Ignores all but a newer generation, and the current one's endpoints. An unknown name may come from a newer scheduler, so it only warns.
     pub(super) fn apply(&mut self, received: &EncodedKubeletConfig) -> Result<(), InvalidSetting> {
-        if self.applied.as_ref().is_some_and(|applied| applied.generation >= received.generation) {
-            return Ok(());
+        match &mut self.applied {
+            Some(applied) if applied.generation > received.generation => return Ok(()),
+            Some(applied) if applied.generation == received.generation => {
+                applied.mesos_endpoints.clone_from(&received.mesos_endpoints)
+            }
+            _ => self.replace(received)?,
         }
+        let endpoints = received.mesos_endpoints.clone();
+        self.mesos_endpoints.send_if_modified(|known| std::mem::replace(known, endpoints) != *known);
+        Ok(())
+    }
+
+    fn replace(&mut self, received: &EncodedKubeletConfig) -> Result<(), InvalidSetting> {
         let (config, unknown) = received.decode()?;
         for name in unknown {
             warn!("this executor has no kubelet setting {name:?}, and goes on without it");

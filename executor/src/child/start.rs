@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::time::Duration;
 
-use mesolet_config::NodeOptions;
-use mesolet_contract::{EncodedKubeletConfig, ExecutorOptions, StatusUpdate};
+use mesolet_config::{NodeOptions, PodNetworkMode};
+use mesolet_contract::{EncodedKubeletConfig, ExecutorOptions, StatusUpdate, mesos_access};
 use mesolet_kubelet::{Crashes, LocalNode, MachineInfo};
+use mesolet_network::protected::Protection;
 use mesolet_proto::v1::{TaskId, TaskState};
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -76,7 +77,8 @@ impl Child {
         // pods.
         let unreadable = unrecoverable.first().map(|id| format!("it cannot read the checkpoint of {id}"));
         if handover.upgrade.as_ref().is_some_and(UpgradeAttempt::is_trial)
-            && let Some(cause) = fatal_error.clone().or(settings_error.clone()).or(unreadable)
+            && let Some(cause) =
+                fatal_error.clone().or(settings_error.clone()).or(unreadable).or_else(|| missing_nft(options))
         {
             return Err(Error::Trial(cause));
         }
@@ -114,8 +116,19 @@ impl Child {
                 let crash_loop_delay = crashes.time_until_fewer_than(CRASH_LOOP_THRESHOLD - 1, CRASH_WINDOW);
                 let delay = if handover.supports_crash_attribution { Duration::ZERO } else { crash_loop_delay };
                 let (cluster, ports) = (cluster_inputs, ports.subscribe());
-                let inputs =
-                    KubeletInputs { node, runtime, settings, machine, ports, start_gate, recovering, cluster, delay };
+                let protection = protection(options, &environment, &kubelet_settings);
+                let inputs = KubeletInputs {
+                    node,
+                    runtime,
+                    settings,
+                    machine,
+                    ports,
+                    start_gate,
+                    recovering,
+                    cluster,
+                    protection,
+                    delay,
+                };
                 EmbeddedKubelet::start(inputs)
             }
             (fatal_error, node) => {
@@ -173,6 +186,26 @@ fn upgrade_settings(
         Checkpoint::pending_upgrade(root).ok().filter(|it| attempt.generation == Some(it.settings.generation))?;
     let settings = if attempt.is_trial() { upgrade.settings } else { upgrade.former_settings };
     saved.is_none_or(|saved| saved.generation <= settings.generation).then_some(settings)
+}
+
+fn protection(options: &ExecutorOptions, environment: &Environment, settings: &CurrentSettings) -> Option<Protection> {
+    options.mesos_access.close_mesos.then(|| Protection {
+        ports: options.mesos_access.mesos_ports.0.clone(),
+        endpoints: settings.mesos_endpoints(),
+        local_ports: environment.agent_address.iter().map(|address| address.port()).collect(),
+        config_map: mesos_access::CONFIG_MAP,
+        label: mesos_access::LABEL,
+        namespaces: options.mesos_access.mesos_access_namespaces.clone(),
+    })
+}
+
+/// Without it the node would start no pod, and would not be ready.
+fn missing_nft(options: &ExecutorOptions) -> Option<String> {
+    let has_bridge =
+        options.api_server.is_some() && options.runtime.network.cluster_mode() == Some(PodNetworkMode::Mesolet);
+    let is_needed = options.mesos_access.close_mesos || (has_bridge && options.network.network_policy);
+    let cause = "the program nft is not installed; install the package nftables";
+    (is_needed && mesolet_network::find_program("nft").is_none()).then(|| cause.to_owned())
 }
 
 fn open_node(options: &ExecutorOptions, environment: &Environment) -> std::io::Result<LocalNode> {

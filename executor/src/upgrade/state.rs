@@ -26,7 +26,7 @@ pub(crate) struct ChildStatus<'a> {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum UpgradeDecision {
-    Exit(PendingUpgrade),
+    Exit(Box<PendingUpgrade>),
     TrialPassed,
 }
 
@@ -162,7 +162,7 @@ impl UpgradeStateMachine {
             }
             (Phase::Settling { .. }, Some(not_ready_reason)) => (Phase::Blocked(not_ready_reason.to_owned()), None),
             (Phase::Settling { upgrade, deadline }, None) if status.is_settled || *deadline <= now => {
-                (Phase::Idle, Some(UpgradeDecision::Exit(upgrade.clone())))
+                (Phase::Idle, Some(UpgradeDecision::Exit(Box::new(upgrade.clone()))))
             }
             _ => return None,
         };

@@ -74,7 +74,10 @@ async fn call(address: &str, service: &str, has_answered: Arc<AtomicBool>) -> Op
         let (address, has_answered) = (address.clone(), has_answered.clone());
         async move {
             let note = move |bytes: &[u8]| _ = has_answered.fetch_or(!bytes.is_empty(), Ordering::Relaxed);
-            Ok::<_, DialError>(TokioIo::new(InspectReader::new(dial(&address, MAX_HTTP2_BYTES).await?, note)))
+            Ok::<_, DialError>(TokioIo::new(InspectReader::new(
+                dial(&address, super::Dialer::Node, MAX_HTTP2_BYTES).await?,
+                note,
+            )))
         }
     });
     let channel = endpoint.connect_with_connector(connector).await.ok()?;

@@ -35,10 +35,10 @@ pub(super) async fn run_probe(target: &ProbeTarget<'_>, probe: &Probe) -> Result
         })
     } else if let Some(get) = &probe.http_get {
         let address = target.address(get.host.as_deref(), &get.port)?;
-        http_probe(&HttpGet::new(get, &address, Purpose::Probe)?, limit).await
+        http_probe(&HttpGet::new(get, &address, target.dialer(get.host.as_deref()), Purpose::Probe)?, limit).await
     } else if let Some(socket) = &probe.tcp_socket {
         let address = target.address(socket.host.as_deref(), &socket.port)?;
-        Ok(match timeout(limit, dial(&address, 0)).await {
+        Ok(match timeout(limit, dial(&address, target.dialer(socket.host.as_deref()), 0)).await {
             Ok(Ok(_)) => Success,
             Ok(Err(error)) => Failure(error.to_string()),
             Err(_) => Failure(format!("dial tcp {address}: i/o timeout")),
@@ -105,7 +105,10 @@ async fn run_hook_handler(target: &ProbeTarget<'_>, handler: &LifecycleHandler) 
 /// Any response is a success, whatever its status and its body.
 async fn http_hook(target: &ProbeTarget<'_>, action: &HTTPGetAction) -> Result<(), HandlerError> {
     let address = target.address(action.host.as_deref(), &action.port)?;
-    let (request, deadline) = (HttpGet::new(action, &address, Purpose::Hook)?, Instant::now() + HOOK_TIMEOUT);
+    let (request, deadline) = (
+        HttpGet::new(action, &address, target.dialer(action.host.as_deref()), Purpose::Hook)?,
+        Instant::now() + HOOK_TIMEOUT,
+    );
     let response = match request.send(deadline).await {
         // Old kubelets ignored a hook's scheme, so upstream retries an HTTPS hook over HTTP, without credentials.
         Err(error) if matches!(error.cause, HttpError::NotTls) => {

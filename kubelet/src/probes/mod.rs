@@ -13,6 +13,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use mesolet_network::{PodGate, protected};
 use mesolet_runtime::{ContainerId, Runtime};
 use nix::errno::Errno;
 use tokio::io::{AsyncReadExt, Join, Take};
@@ -35,6 +36,8 @@ pub(crate) struct ProbeTarget<'a> {
     pub(crate) id: &'a ContainerId,
     pub(crate) container: &'a Container,
     pub(crate) ip: Option<IpAddr>,
+    /// `None` if the node's firewall does not apply to the pod.
+    pub(crate) gate: Option<&'a PodGate>,
     pub(crate) events: EventRecorder,
     /// Cancelled when the pod begins to stop. From then on only readiness is probed.
     pub(crate) stopping: &'a CancellationToken,
@@ -47,7 +50,20 @@ enum ProbeResult {
     Failure(String),
 }
 
+/// Whose rights a connection has.
+#[derive(Clone, Copy, PartialEq)]
+enum Dialer {
+    Node,
+    Pod,
+}
+
 impl ProbeTarget<'_> {
+    /// A handler that names a host must not reach what is closed to its pod.
+    fn dialer(&self, host: Option<&str>) -> Dialer {
+        let is_restricted = self.gate.is_some_and(|gate| !self.ip.is_some_and(|ip| gate.is_exempt(ip)));
+        if is_restricted && host.is_some_and(|host| !host.is_empty()) { Dialer::Pod } else { Dialer::Node }
+    }
+
     /// Resolves a handler's host and port to `host:port`. The host defaults to the pod's address.
     fn address(&self, host: Option<&str>, port: &IntOrString) -> Result<String, HandlerError> {
         let mut ports = self.container.ports.iter().flatten();
@@ -73,9 +89,16 @@ fn positive_or(field: Option<i32>, default: u64) -> u64 {
 }
 
 /// Connects for a network probe or hook. The connection reports end-of-file after `max_bytes`.
-async fn dial(address: &str, max_bytes: u64) -> Result<Join<Take<OwnedReadHalf>, OwnedWriteHalf>, DialError> {
+async fn dial(
+    address: &str,
+    dialer: Dialer,
+    max_bytes: u64,
+) -> Result<Join<Take<OwnedReadHalf>, OwnedWriteHalf>, DialError> {
     let failed = |cause| DialError { address: address.to_owned(), cause };
-    let stream = TcpStream::connect(address).await.map_err(failed)?;
+    let stream = match dialer {
+        Dialer::Node => TcpStream::connect(address).await.map_err(failed)?,
+        Dialer::Pod => protected::connect_for_pod(address).await.map_err(failed)?,
+    };
     _ = stream.set_nodelay(true);
     let (reader, writer) = stream.into_split();
     Ok(tokio::io::join(reader.take(max_bytes), writer))

@@ -141,7 +141,15 @@ impl ActionContext {
 
     pub(super) fn probe_target<'a>(&'a self, container: &str, id: &'a ContainerId) -> Option<ProbeTarget<'a>> {
         let (runtime, ip, events) = (self.deps.runtime.as_ref(), self.ips.first().copied(), self.events_of(container));
-        Some(ProbeTarget { runtime, id, container: self.container(container)?, ip, events, stopping: &self.stopping })
+        Some(ProbeTarget {
+            runtime,
+            id,
+            container: self.container(container)?,
+            ip,
+            gate: self.gate(),
+            events,
+            stopping: &self.stopping,
+        })
     }
 
     /// Logs the failure of a step that will be retried. Returns `None` if it failed.

@@ -54,8 +54,8 @@ mod test_bridge;
 
 pub use announcement::PEER_ANNOTATION;
 pub use changes::clean_up;
-pub use firewall::{LocalPod, NotOpen, PodGate};
-pub use node::{NodeNetwork, run};
+pub use firewall::{LocalPod, NotOpen, PodGate, remove_firewall};
+pub use node::{NodeNetwork, run, run_firewall_alone};
 pub use peering::keep_routes;
 pub use programs::{
     BRIDGE_PLUGINS, find_program, plugins_to_serve, proxy_to_serve, use_fetched_plugins, wants_plugins,

@@ -26,6 +26,7 @@ use crate::firewall::{self, ClusterInputs, FirewallInputs, PodGate};
 use crate::location::PodLocation;
 use crate::peering::{self, NodePeering, RESYNC_PERIOD, owner_tag};
 use crate::peers::pod_cidr;
+use crate::protected::Protection;
 use crate::proxy::Proxy;
 use crate::readiness::Readiness;
 
@@ -50,6 +51,7 @@ pub struct NodeNetwork {
     pub former_pod_cidrs: watch::Sender<Vec<IpNet>>,
     pub readiness: Readiness,
     pub gate: PodGate,
+    pub protection: Option<Protection>,
     /// Whether a mesolet scheduler publishes the cluster's pods, which policies need in order to select them.
     pub has_scheduler: bool,
     /// No pod of the node runs yet, so whatever `state_dir` records was left by an earlier executor.
@@ -69,13 +71,37 @@ pub async fn run(node: NodeNetwork) -> Infallible {
     }
 }
 
+/// For a node with no API server, whose network has only a firewall. It stays when the future is dropped.
+pub async fn run_firewall_alone(
+    node_name: &str,
+    state_dir: &Path,
+    gate: &PodGate,
+    protection: Protection,
+) -> Infallible {
+    let (tag, readiness) = (node_tag(node_name, state_dir), &Readiness::default());
+    // An earlier executor may have had another name, and so another tag.
+    if Changes::read(state_dir).is_some_and(|changes| changes.tables != Some(tag)) {
+        crate::changes::undo(state_dir).await;
+    }
+    let (location, protection) = (watch::channel(PodLocation::Elsewhere).1, Some(protection));
+    firewall::run(FirewallInputs { gate, tag, state_dir, readiness, location, cluster: None, protection }).await
+}
+
+fn node_tag(node_name: &str, state_dir: &Path) -> u16 {
+    owner_tag(&format!("{node_name} {}", state_dir.display()))
+}
+
 async fn run_firewall(node: &NodeNetwork, location: watch::Receiver<PodLocation>) -> Infallible {
     let NodeNetwork { gate, state_dir, readiness, .. } = node;
     let client = node.api.client(Rate::UNLIMITED);
     let (recorder, event_writer) = Recorder::new(client.clone(), "kubelet", Some(&node.node_name));
     let cluster = Some(ClusterInputs { client, recorder, has_records: node.has_scheduler });
-    let tag = owner_tag(&format!("{} {}", node.node_name, state_dir.display()));
-    tokio::join!(firewall::run(FirewallInputs { gate, tag, state_dir, readiness, location, cluster }), event_writer).0
+    let (tag, protection) = (node_tag(&node.node_name, state_dir), node.protection.clone());
+    tokio::join!(
+        firewall::run(FirewallInputs { gate, tag, state_dir, readiness, location, cluster, protection }),
+        event_writer
+    )
+    .0
 }
 
 /// Gives the Node's pod CIDR to the runtime, and again at each resync, which restores the bridge's rules after a

@@ -21,7 +21,7 @@ use tokio_rustls::TlsConnector;
 
 use self::request::Request;
 use self::url::Url;
-use super::{DialError, HandlerError, MAX_HTTP2_BYTES, describe, dial, join_host_port};
+use super::{DialError, Dialer, HandlerError, MAX_HTTP2_BYTES, describe, dial, join_host_port};
 
 const MAX_BODY_BYTES: usize = 10 * 1024;
 /// Upstream's limit on the headers of a response. Here it covers all that is read from the connection.
@@ -34,7 +34,7 @@ pub(super) enum Purpose {
     Hook,
 }
 
-pub(super) struct HttpGet(Request);
+pub(super) struct HttpGet(Request, Dialer);
 
 pub(super) struct GetResponse {
     pub(super) status: i32,
@@ -44,10 +44,15 @@ pub(super) struct GetResponse {
 }
 
 impl HttpGet {
-    pub(super) fn new(action: &HTTPGetAction, address: &str, purpose: Purpose) -> Result<Self, HandlerError> {
+    pub(super) fn new(
+        action: &HTTPGetAction,
+        address: &str,
+        dialer: Dialer,
+        purpose: Purpose,
+    ) -> Result<Self, HandlerError> {
         let scheme = if action.scheme.as_deref() == Some("HTTPS") { "https" } else { "http" };
         let url = Url::of_handler(scheme, address, action.path.as_deref().unwrap_or_default());
-        Ok(Self(Request::new(url.map_err(HandlerError::InvalidUrl)?, action, purpose)))
+        Ok(Self(Request::new(url.map_err(HandlerError::InvalidUrl)?, action, purpose), dialer))
     }
 
     /// The same request over plain HTTP, without its `Authorization` header.
@@ -62,7 +67,7 @@ impl HttpGet {
         let mut request = self.0.clone();
         for _ in 0..MAX_REDIRECTS {
             let failed = |cause| GetError { url: request.url.to_string(), cause };
-            let response = timeout_at(deadline, Box::pin(fetch(&request))).await;
+            let response = timeout_at(deadline, Box::pin(fetch(&request, self.1))).await;
             let response = response.unwrap_or(Err(HttpError::Timeout)).map_err(failed)?;
             let Some(location) = response.location.clone().filter(|_| matches!(response.status, 301..=303 | 307 | 308))
             else {
@@ -78,7 +83,7 @@ impl HttpGet {
     }
 }
 
-async fn fetch(request: &Request) -> Result<GetResponse, HttpError> {
+async fn fetch(request: &Request, dialer: Dialer) -> Result<GetResponse, HttpError> {
     let (encoded, (host, port)) = (request.encode()?, request.url.host_and_port());
     let is_tls = match request.url.scheme.as_str() {
         "http" => false,
@@ -90,7 +95,7 @@ async fn fetch(request: &Request) -> Result<GetResponse, HttpError> {
     }
     let default_port = if is_tls { "443" } else { "80" };
     let stream =
-        dial(&join_host_port(host, if port.is_empty() { default_port } else { port }), MAX_HTTP1_BYTES).await?;
+        dial(&join_host_port(host, if port.is_empty() { default_port } else { port }), dialer, MAX_HTTP1_BYTES).await?;
     if !is_tls {
         return exchange(stream, &encoded).await;
     }
@@ -202,7 +207,8 @@ mod tests {
     async fn get(scheme: &str, answer: &str) -> (Result<i32, HttpError>, usize) {
         let (listener, mut connections) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Vec::new());
         let action = HTTPGetAction { scheme: Some(scheme.to_owned()), ..HTTPGetAction::default() };
-        let get = HttpGet::new(&action, &listener.local_addr().unwrap().to_string(), Purpose::Probe).unwrap();
+        let get =
+            HttpGet::new(&action, &listener.local_addr().unwrap().to_string(), Dialer::Node, Purpose::Probe).unwrap();
         let serve = async {
             loop {
                 let mut client = listener.accept().await.unwrap().0;

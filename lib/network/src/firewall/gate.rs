@@ -58,6 +58,8 @@ pub(super) struct Applied {
     pub(super) obstacle: Option<String>,
     /// A new pod stays closed until the scheduler has published its record.
     pub(super) awaits_records: bool,
+    /// The pods that may connect to protected endpoints.
+    pub(super) exempt: BTreeSet<IpAddr>,
 }
 
 #[derive(Default, PartialEq)]
@@ -140,10 +142,15 @@ impl PodGate {
         Ok(())
     }
 
+    /// Whether the pod with this address may connect to protected endpoints.
+    pub fn is_exempt(&self, address: IpAddr) -> bool {
+        self.applied.borrow().exempt.contains(&address)
+    }
+
     /// For a caller that has waited too long.
     pub fn obstacle(&self) -> NotOpen {
         let obstacle = self.applied.borrow().obstacle.clone();
-        NotOpen(obstacle.unwrap_or_else(|| "the node's firewall does not have the pod's policies yet".to_owned()))
+        NotOpen(obstacle.unwrap_or_else(|| "the node's firewall does not cover the pod yet".to_owned()))
     }
 }
 

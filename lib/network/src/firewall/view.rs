@@ -11,10 +11,12 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Api, Client, ResourceExt};
+use mesolet_config::Endpoints;
 use mesolet_kubeapi::{Watched, watch_as};
 use mesolet_pod::selector::Labels;
 
 use crate::policy::{NAMESPACE, PodRecord, Policy};
+use crate::protected;
 
 const MAX_EVENTS_PER_CHANGE: usize = 4096;
 
@@ -59,6 +61,13 @@ pub(super) fn namespaces(client: &Client) -> WatchedMap<String, Labels> {
 pub(super) fn records(client: &Client) -> WatchedMap<IpAddr, PodRecord> {
     let keep = |object: &ConfigMap| (PodRecord::address(&object.name_any()), PodRecord::from_config_map(object));
     WatchedMap::new("the pods' records", watch_as(Api::namespaced(client.clone(), NAMESPACE), "", keep))
+}
+
+/// The one ConfigMap with this name.
+pub(super) fn protected_endpoints(client: &Client, name: &str) -> WatchedMap<(), Endpoints> {
+    let keep = |object: &ConfigMap| (Some(()), Some(protected::published(object)));
+    let events = watch_as(Api::namespaced(client.clone(), NAMESPACE), &format!("metadata.name={name}"), keep);
+    WatchedMap::new("the endpoints that are closed to pods", events)
 }
 
 impl<K: Ord + Clone, V: PartialEq + Clone> WatchedMap<K, V> {

@@ -15,6 +15,7 @@ use mesolet_config::Endpoints;
 use mesolet_pod::selector::Labels;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::watch;
 
 /// Each publisher has a key in the ConfigMap that ends so. Another version of the format gets another ending.
 const KEY_SUFFIX: &str = ".endpoints.v1";
@@ -22,9 +23,11 @@ const KEY_SUFFIX: &str = ".endpoints.v1";
 /// other networks use.
 const ON_BEHALF_OF_POD: i32 = 0x6d65_0001;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Protection {
-    pub endpoints: Endpoints,
+    /// Closed at every address but a pod's.
+    pub ports: BTreeSet<u16>,
+    pub endpoints: watch::Receiver<Endpoints>,
     /// Closed at every address of this machine.
     pub local_ports: BTreeSet<u16>,
     /// The name of a ConfigMap in [`crate::policy::NAMESPACE`] that has more endpoints.
