@@ -4,6 +4,7 @@ use std::io::Write;
 use std::process::Stdio;
 
 use mesolet_integration::{Machine, http, wait_for};
+use mesolet_proto::detect::Masters;
 use serde_json::json;
 
 use super::Scheduler;
@@ -54,6 +55,13 @@ fn the_scheduler_follows_the_leading_master_through_zookeeper() {
     assert_eq!(frameworks("127.0.0.1:5060"), None);
     machine.check("a scheduler without the password reports that access is denied", || {
         start(10252, "zk://127.0.0.1/mesos").process.wait_for_stderr("access is denied");
+    });
+
+    machine.check("the addresses to close to pods are those of the servers, the leader and the standby", || {
+        let masters: Masters = "zk://user:hunter2@127.0.0.1/mesos".parse().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let ports = || Vec::from_iter(runtime.block_on(masters.addresses()).addresses.iter().map(|it| it.port()));
+        wait_for("both masters", || ports() == [2181, 5050, 5060]);
     });
 
     machine.step("the scheduler follows a failover");

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{install_new, released, wait_for_rollout};
 use crate::network::cleanup::{state, wait_for_state};
+use crate::network::mesos_access::Client;
 use crate::network::modes::address;
 
 const SCHEDULER: &str = "10.201.0.1:10251";
@@ -71,4 +72,27 @@ fn what_released_executors_have_put_on_an_agent_goes_with_the_first_new_one() {
     wait_for_rollout(SCHEDULER, 1, &sha256);
     cluster.kubectl(&["delete", "pod/upgraded"]);
     wait_for_state(&cluster, &before);
+}
+
+#[test]
+#[ignore = "make test-upgrade"]
+fn an_upgrade_waits_for_nft_and_then_closes_mesos_to_running_pods() {
+    let machine = Machine::without_runtime();
+    machine.install(&released());
+    let cluster = machine.start_cluster(Runtime::Cri, 1, &[]);
+    let [client, other] = ["client", "other"].map(|name| Client::start(&cluster, name, "agent-1", json!({})));
+    client.wait_until_open(cluster.master());
+    let nft = cluster.on("agent-1", &["sh", "-c", "command -v nft"]).success().stdout;
+    cluster.on("agent-1", &["mount", "--bind", "/dev/null", nft.trim()]).success();
+
+    let sha256 = install_new(&machine);
+    cluster.local("up", &[]).success();
+    wait_for("the executor to roll back", || agent().is_some_and(|it| it["rollout"] == "rolledBack"));
+    cluster.on("agent-1", &["umount", nft.trim()]).success();
+    cluster.stop("scheduler");
+    cluster.start("scheduler");
+    wait_for("the upgrade", || agent().is_some_and(|it| it["executorSha256"] == sha256));
+    client.wait_until_closed(cluster.master());
+    client.assert_cannot_forge(&machine, &other);
+    assert_eq!(cluster.get("pod/client")["status"]["containerStatuses"][0]["restartCount"], 0);
 }
