@@ -170,8 +170,10 @@ pub(super) async fn run(command: Command) -> anyhow::Result<ExitCode> {
                 Err(Error::Interrupted) => return Ok(ExitCode::from(130)),
                 other => other?,
             }
-            let dashboard = cluster.status().await?.scheduler;
-            progress(Step("ready"), &format!("pods can run; the dashboard is at http://{dashboard}/"));
+            let status = cluster.status().await?;
+            let dashboard = status.scheduler;
+            let when = if status.ready { "" } else { " once their Nodes are ready" };
+            progress(Step("ready"), &format!("pods can run{when}; the dashboard is at http://{dashboard}/"));
             _ = writeln!(io::stdout(), "{} --kubeconfig {} get nodes", kubectl(), shell_quoted(&cluster.kubeconfig()));
         }
         Command::Status { cluster_dir, output } => {

@@ -16,6 +16,8 @@ use crate::Error;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The node controller removes these taints some time after a Node has become Ready.
 const NOT_READY_TAINTS: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
+/// The words in which kubelets and CRI runtimes report it. The condition's reason is the same for every cause.
+const NO_CNI_NETWORK: &str = "cni plugin not initialized";
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum RequestError {
@@ -54,6 +56,11 @@ impl NodeReadiness {
         } else {
             Self::Ready
         }
+    }
+
+    /// Whether there is nothing more to wait for. Only a running cluster can be given its CNI network.
+    pub(super) fn is_started(&self) -> bool {
+        matches!(self, Self::NotReady(message) if message.contains(NO_CNI_NETWORK)) || *self == Self::Ready
     }
 
     pub(super) fn as_str(&self) -> &'static str {

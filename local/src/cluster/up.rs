@@ -305,8 +305,8 @@ impl<'a> Startup<'a> {
         };
         let has_selector = spec.args.iter().any(|extra| extra.flag.starts_with("--agent-selector"));
         let enough = match spec.master.is_none() && !has_selector {
-            true => spec.hosts()[1..].iter().all(|name| nodes.get(name) == Some(&NodeReadiness::Ready)),
-            false => nodes.values().any(|state| *state == NodeReadiness::Ready),
+            true => spec.hosts()[1..].iter().all(|name| nodes.get(name).is_some_and(NodeReadiness::is_started)),
+            false => nodes.values().any(NodeReadiness::is_started),
         };
         let states = Vec::from_iter(nodes.iter().map(|(name, state)| format!("{name}: {}", state.detail())));
         if enough { WaitState::Met } else { WaitState::Unmet(format!("{} found; {}", nodes.len(), states.join(", "))) }
