@@ -248,6 +248,8 @@ impl Settings {
             fetch_from: advertise.clone().or(fixed_listen.map(|address| address.to_string())),
             run_proxy: network.run_proxy,
             proxy_needs_nft: network.run_proxy && network.proxy_mode == ProxyMode::Nftables,
+            network_policy: network.network_policy,
+            close_mesos: self.get("close-mesos") != Some("false"),
             proxy_path: network.proxy_path.clone(),
             ..NodeCheck::default()
         };

@@ -41,6 +41,8 @@ pub struct NodeCheck {
     pub fetch_from: Option<String>,
     pub run_proxy: bool,
     pub proxy_needs_nft: bool,
+    pub network_policy: bool,
+    pub close_mesos: bool,
     pub proxy_path: Option<PathBuf>,
 }
 
@@ -55,6 +57,8 @@ impl Default for NodeCheck {
             fetch_from: None,
             run_proxy: true,
             proxy_needs_nft: false,
+            network_policy: true,
+            close_mesos: true,
             proxy_path: None,
         }
     }

@@ -28,6 +28,7 @@ pub(super) fn check(report: &mut Findings, options: &NodeCheck, observed: &Obser
         }
         Err(error) => runtime_error(report, "runtime", error, "start Docker or containerd"),
     }
+    nft(report, options, observed);
     programs(report, options, observed);
     match &observed.agent_tls {
         Some(Ok(())) => report.ok("agent-tls", "an executor and the agent accept each other's certificates"),
@@ -181,11 +182,6 @@ fn network(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachin
 /// `own_network` is whether the node is part of a cluster on mesolet's own network.
 fn network_tools(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachine, own_network: bool) {
     let modprobe = |module| format!("install the kernel's modules, and run `modprobe {module}`");
-    if !observed.nft && (own_network || options.cluster && options.proxy_needs_nft) {
-        let purpose =
-            if own_network { "NetworkPolicies, and keeping pods from Mesos" } else { "--proxy-mode nftables" };
-        report.fail("cni", format!("there is no nft, for {purpose}"), "install nftables");
-    }
     if own_network && !observed.vxlan {
         let message = "the kernel has no vxlan, so pods reach only the nodes on this node's link";
         report.warn("cni", message, modprobe("vxlan"));
@@ -199,6 +195,20 @@ fn network_tools(report: &mut Findings, options: &NodeCheck, observed: &Observed
     } else if options.cluster && !observed.bridge_netfilter {
         let message = "the kernel has no br_netfilter, so a pod cannot reach a Service whose pod is on its own node";
         report.warn("cni", message, modprobe("br_netfilter"));
+    }
+}
+
+fn nft(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachine) {
+    let own_network = options.cluster && options.runtime.network.cluster_mode() == Some(PodNetworkMode::Mesolet);
+    let uses = [
+        (options.close_mesos, "keeping pods from Mesos"),
+        (own_network && options.network_policy, "NetworkPolicies"),
+        (own_network, "VXLAN"),
+        (options.cluster && options.proxy_needs_nft, "--proxy-mode nftables"),
+    ];
+    let purposes = Vec::from_iter(uses.iter().filter(|(is_used, _)| *is_used).map(|(_, purpose)| *purpose));
+    if !observed.nft && !purposes.is_empty() {
+        report.fail("cni", format!("there is no nft, for {}", purposes.join(", ")), "install nftables");
     }
 }
 
