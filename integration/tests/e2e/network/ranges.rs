@@ -37,6 +37,10 @@ fn pods_move_to_a_new_range(runtime: Runtime) {
     });
     let path = "/api/v1/namespaces/default/pods/server:8080/proxy/";
     wait_for("an answer there", || cluster.try_kubectl(&["get", "--raw", path]).stdout.starts_with("server"));
+    wait_for("the old range's bridge and rules to go", || {
+        let network = cluster.on("agent-1", &["sh", "-c", "ip route; iptables-save"]).success().stdout;
+        (!network.contains(range.as_str().unwrap())).then_some(()).ok_or(network)
+    });
     let once = cluster.wait_for_field("pod/once", "/status/phase", "Failed");
     assert_eq!(once["status"]["containerStatuses"][0]["restartCount"], 0);
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mesolet_integration::{Machine, Runtime, http, pod, wait_for};
+use mesolet_integration::{Cluster, Machine, Runtime, http, pod, wait_for};
 use serde_json::{Value, json};
 
 use super::{install_new, released, wait_for_rollout};
@@ -14,6 +14,13 @@ const SCHEDULER: &str = "10.201.0.1:10251";
 
 fn agent() -> Option<Value> {
     Some(http::get(SCHEDULER, "/api/v1/agents").ok()?.ok().ok()?.json()[0].take())
+}
+
+fn upgrade(machine: &Machine, cluster: &Cluster) -> String {
+    let sha256 = install_new(machine);
+    cluster.stop("scheduler");
+    cluster.local("up", &[]).success();
+    sha256
 }
 
 #[test]
@@ -32,8 +39,7 @@ fn a_cni_network_that_the_scheduler_cannot_see_halts_the_upgrade_until_it_is_nam
     fs::write(cluster.host("agent-1").path("/var/lib/cni/net.d/10.conf"), network.to_string()).unwrap();
     assert_eq!(run("before"), "10.244.0.200");
 
-    let sha256 = install_new(&machine);
-    cluster.local("up", &[]).success();
+    let sha256 = upgrade(&machine, &cluster);
     wait_for("the executor to roll back", || agent().is_some_and(|it| it["rollout"] == "rolledBack"));
     assert_eq!(run("halted"), "10.244.0.201");
 
@@ -67,8 +73,7 @@ fn what_released_executors_have_put_on_an_agent_goes_with_the_first_new_one() {
     wait_for_exit();
     run("upgraded");
 
-    let sha256 = install_new(&machine);
-    cluster.local("up", &[]).success();
+    let sha256 = upgrade(&machine, &cluster);
     wait_for_rollout(SCHEDULER, 1, &sha256);
     cluster.kubectl(&["delete", "pod/upgraded"]);
     wait_for_state(&cluster, &before);
@@ -85,8 +90,7 @@ fn an_upgrade_waits_for_nft_and_then_closes_mesos_to_running_pods() {
     let nft = cluster.on("agent-1", &["sh", "-c", "command -v nft"]).success().stdout;
     cluster.on("agent-1", &["mount", "--bind", "/dev/null", nft.trim()]).success();
 
-    let sha256 = install_new(&machine);
-    cluster.local("up", &[]).success();
+    let sha256 = upgrade(&machine, &cluster);
     wait_for("the executor to roll back", || agent().is_some_and(|it| it["rollout"] == "rolledBack"));
     cluster.on("agent-1", &["umount", nft.trim()]).success();
     cluster.stop("scheduler");
