@@ -283,7 +283,10 @@ impl NodeController {
                     *until = if node.has_not_ready_taint { soon + RENEWAL_PERIOD } else { soon.min(*until) };
                 }
                 tracked.reserved_until.take_if(|until| now >= *until);
-                core.placer().reserve_for_daemon_sets(name, tracked.reserved_until.is_some());
+                // The pod that makes the Node ready, such as a CNI network's operator, need not be a DaemonSet's. The taint
+                // keeps all others away meanwhile.
+                let is_stuck = node.has_not_ready_taint && node.has_unready_kubelet();
+                core.placer().reserve_for_daemon_sets(name, tracked.reserved_until.is_some() && !is_stuck);
                 if let Some(until) = tracked.reserved_until {
                     self.timers.set_no_later_than(name.to_owned(), until);
                 }

@@ -166,6 +166,10 @@ impl ObservedNode {
         self.ready_condition == ReadyCondition::KubeletReady
     }
 
+    pub(super) fn has_unready_kubelet(&self) -> bool {
+        matches!(self.ready_condition, ReadyCondition::KubeletNotReady(_))
+    }
+
     /// The message of a `Ready` condition that is not `True`.
     pub(super) fn why_not_ready(&self) -> Option<&str> {
         match &self.ready_condition {
