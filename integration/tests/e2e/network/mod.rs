@@ -1,6 +1,7 @@
 //! The cluster network, with the real kube-proxy.
 
 pub(crate) mod cleanup;
+pub(crate) mod load_balancers;
 pub(crate) mod mesos_access;
 pub(crate) mod modes;
 mod ranges;

@@ -48,6 +48,7 @@ fn services_maintenance_and_teardown_work(runtime: Runtime) {
     let machine = Machine::without_runtime();
     let cluster = machine.start_cluster(runtime, 2, &["--subnets=2"]);
     services::check_across_agents(&machine, &cluster);
+    crate::network::load_balancers::check_tcp_and_udp(&machine, &cluster);
     machine.check("maintenance cordons a node and evicts its pods within their budgets", || maintenance(&cluster));
 
     wait_for("the node's rules and routes", || services::rules_and_routes(&cluster, "agent-1") == [true; 3]);

@@ -280,7 +280,7 @@ impl LoadBalancerController {
 
 /// How a Service fares on its Nodes.
 #[derive(Debug, Default)]
-struct Outcome<'a> {
+pub(super) struct Outcome<'a> {
     addresses: BTreeSet<IpAddr>,
     /// Each cause with its Nodes, or with none if it holds everywhere.
     refusals: BTreeMap<String, Vec<&'a str>>,
@@ -290,7 +290,7 @@ struct Outcome<'a> {
 
 impl<'a> Outcome<'a> {
     /// `listed` has the addresses in the status. `endpoints` has the Nodes with a ready one, under the policy `Local`.
-    fn of<'s>(
+    pub(super) fn of<'s>(
         states: impl Iterator<Item = (&'a ServingNode, Option<&'s PortState>)>,
         listed: &BTreeSet<IpAddr>,
         endpoints: Option<BTreeSet<&str>>,
@@ -331,7 +331,7 @@ impl<'a> Outcome<'a> {
         })
     }
 
-    fn status(&self) -> Status {
+    pub(super) fn status(&self) -> Status {
         let (reason, summary) = if !self.addresses.is_empty() {
             ("Served", None)
         } else if self.lacks_endpoints {

@@ -1,1 +1,178 @@
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
 
+use serde_json::json;
+
+use super::controller::Outcome;
+use super::*;
+use crate::Policy;
+use crate::cluster::nodes::ServingNode;
+use crate::core::PortState;
+use crate::core::tests::launch_config;
+
+const CONDITION: &str = "mesolet.k8s.mesosphere.io/LoadBalancer";
+
+/// The Node `nNUMBER`, at 10.0.0.NUMBER.
+fn node(number: u8, labels: Value, cordoned: bool) -> ServingNode {
+    let name = format!("n{number}");
+    let object = json!({"metadata": {"name": name, "labels": labels}, "spec": {"unschedulable": cordoned}});
+    let node = Arc::new(mesolet_placement::Node::from_api(&serde_json::from_value(object).unwrap()));
+    ServingNode { agent: name.as_str().into(), node, address: [10, 0, 0, number].into(), is_ready: true }
+}
+
+/// A LoadBalancer Service on port 80, with the fields of `changes`.
+fn service(name: &str, changes: Value) -> Box<ObservedService> {
+    let mut service = json!({
+        "metadata": {"namespace": "n", "name": name, "uid": name},
+        "spec": {"type": "LoadBalancer", "ipFamilies": ["IPv4"], "ports": [{"port": 80}]},
+    });
+    for (part, fields) in changes.as_object().unwrap() {
+        fields.as_object().unwrap().iter().for_each(|(key, value)| service[part][key] = value.clone());
+    }
+    ObservedService::of(&serde_json::from_value(service).unwrap())
+}
+
+/// A status with the controller's condition.
+fn served(ingress: Value) -> Value {
+    let time = "2026-01-01T00:00:00Z";
+    let condition =
+        json!({"type": CONDITION, "status": "True", "reason": "Served", "message": "", "lastTransitionTime": time});
+    json!({"loadBalancer": {"ingress": ingress}, "conditions": [condition]})
+}
+
+fn own_ingress() -> Value {
+    json!([{"ip": "10.0.0.1", "ipMode": "Proxy", "ports": [{"port": 80, "protocol": "TCP"}]}])
+}
+
+/// A controller with the Nodes `n1` and `n2` in racks `a` and `b`, and two that serve nothing.
+struct Fixture {
+    controller: LoadBalancerController,
+    core: Core,
+    now: Instant,
+}
+
+impl Fixture {
+    fn new(services: Vec<Box<ObservedService>>) -> Self {
+        let selector = "x.io/rack".parse().unwrap();
+        let options = LoadBalancerOptions { selector, is_default: true, api_server_port: Some(6443) };
+        let controller = LoadBalancerController::new(options, condition_type("mesolet"));
+        let core = Core::new(Policy::example(), launch_config(1), None, None, 0);
+        let mut fixture = Self { controller, core, now: Instant::now() };
+        fixture.handle(Watched::Listed(services));
+        fixture
+    }
+
+    fn handle(&mut self, event: Watched<Box<ObservedService>>) {
+        self.controller.handle_service(self.now, event);
+        self.wait(1);
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        let excluded = json!({"x.io/rack": "a", "node.kubernetes.io/exclude-from-external-load-balancers": ""});
+        let labels = [json!({"x.io/rack": "a"}), json!({"x.io/rack": "b"}), excluded, json!({})];
+        self.now += Duration::from_secs(seconds);
+        let nodes = labels.into_iter().zip(1..).map(|(labels, number)| node(number, labels, false));
+        self.controller.handle_timeout(self.now, &mut self.core, nodes);
+    }
+
+    /// The Nodes on which the ports of `web` are claimed.
+    fn claimed(&self) -> Vec<&str> {
+        let is_claimed = |name: &&str| self.core.service_port_state(&(*name).into(), "web").is_some();
+        ["n1", "n2", "n3", "n4"].into_iter().filter(is_claimed).collect()
+    }
+
+    fn written_status(&mut self) -> Option<Value> {
+        self.controller.poll_write(self.now).map(|(_, mut patch)| patch["status"].take())
+    }
+}
+
+fn selecting(rules: &str) -> Value {
+    json!({"metadata": {"annotations": {object::SELECTOR: rules}}})
+}
+
+#[test]
+fn a_service_can_only_narrow_the_nodes_that_the_operator_selects() {
+    for (changes, expected) in [
+        (json!({}), &["n1", "n2"][..]),
+        (json!({"spec": {"loadBalancerClass": "k8s.mesosphere.io/mesolet"}}), &["n1", "n2"]),
+        (selecting("x.io/rack!=b"), &["n1"]),
+        (json!({"spec": {"loadBalancerIP": "10.0.0.2"}}), &["n2"]),
+    ] {
+        assert_eq!(Fixture::new(vec![service("web", changes)]).claimed(), expected);
+    }
+}
+
+#[test]
+fn each_refusal_has_one_event_that_names_its_cause() {
+    let ports = |numbers: std::ops::RangeInclusive<u16>| json!({"spec": {"ports": Value::from_iter(numbers.map(|port| json!({"port": port})))}});
+    let other = json!({"spec": {"type": "NodePort", "externalIPs": ["10.0.0.1", "10.0.0.2"], "ports": [{"port": 81, "nodePort": 30080}]}});
+    for (changes, cause) in [
+        (selecting("rack in (a)"), "\"rack in (a)\" is not a rule"),
+        (selecting("!x.io/rack"), "no Node matches"),
+        (json!({"spec": {"loadBalancerIP": "10.0.0.3"}}), "its loadBalancerIP, \"10.0.0.3\", is not"),
+        (json!({"spec": {"ipFamilies": ["IPv6"]}}), "ipFamilies"),
+        (ports(100..=200), "more than 100 ports"),
+        (ports(6443..=6443), "reserved for the API server"),
+        (ports(30080..=30080), "port 30080/TCP is a node port of the Service n/other"),
+        (ports(81..=81), "among the externalIPs of the Service n/other"),
+    ] {
+        let mut fixture = Fixture::new(vec![service("web", changes.clone()), service("other", other.clone())]);
+        fixture.handle(Watched::Applied(service("web", changes)));
+        let events = fixture.controller.poll_events();
+        assert!(matches!(&events[..], [event] if event.message.contains(cause)), "{events:?}");
+        assert_eq!(fixture.written_status().unwrap()["conditions"][0]["reason"], "Refused");
+        assert!(fixture.claimed().is_empty());
+    }
+}
+
+#[test]
+fn another_controllers_service_is_left_alone() {
+    let foreign = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
+    for changes in [json!({"spec": {"loadBalancerClass": "x.io/other"}}), json!({"status": foreign})] {
+        let mut fixture = Fixture::new(vec![service("web", changes)]);
+        assert!(fixture.written_status().is_none() && fixture.claimed().is_empty());
+    }
+}
+
+#[test]
+fn a_service_that_changes_type_or_is_taken_over_is_released() {
+    let foreign = json!([{"ip": "192.0.2.1", "ipMode": "VIP"}]);
+    for (spec, ingress) in [(json!({"type": "ClusterIP"}), json!([])), (json!({}), foreign)] {
+        let mut fixture = Fixture::new(vec![service("web", json!({"status": served(own_ingress())}))]);
+        assert_eq!(fixture.written_status(), None, "a new scheduler keeps the status until it knows the tasks");
+        fixture.handle(Watched::Applied(service("web", json!({"spec": spec, "status": served(ingress.clone())}))));
+        assert_eq!(fixture.written_status(), Some(json!({"loadBalancer": {"ingress": ingress}, "conditions": []})));
+        assert!(fixture.claimed().is_empty());
+    }
+}
+
+#[test]
+fn a_status_that_another_controller_clears_is_not_written_again_at_once() {
+    let mut fixture = Fixture::new(vec![service("web", json!({"status": served(own_ingress())}))]);
+    let cleared = json!({"spec": {"ipFamilies": ["IPv6"]}, "status": served(json!([]))});
+    fixture.handle(Watched::Applied(service("web", cleared)));
+    assert_eq!(fixture.written_status(), None);
+    fixture.wait(60);
+    assert!(fixture.written_status().is_some());
+}
+
+#[test]
+fn a_node_is_listed_while_it_serves_is_ready_and_is_not_being_drained() {
+    let [plain, cordoned, unknown, new] = [1, 2, 3, 4].map(|number| node(number, json!({}), number == 2));
+    let nodes = [plain, cordoned, unknown, new, ServingNode { is_ready: false, ..node(5, json!({}), false) }];
+    let listed = |endpoints: Option<&[&str]>| {
+        let state = |node: &ServingNode| match node.node.name.as_str() {
+            "n3" | "n4" => &PortState::Undecided,
+            _ => &PortState::Served,
+        };
+        let states = nodes.iter().map(|node| (node, Some(state(node))));
+        let endpoints = endpoints.map(|names| BTreeSet::from_iter(names.iter().copied()));
+        let status = Outcome::of(states, &[nodes[2].address].into(), endpoints).status();
+        format!("{} {:?}", status.reason, status.addresses)
+    };
+    assert_eq!(listed(None), "Served {10.0.0.1, 10.0.0.3}");
+    assert_eq!(listed(Some(&["n1", "n2"])), "Served {10.0.0.1}");
+    assert_eq!(listed(Some(&["n2", "n4", "n5"])), "Served {10.0.0.2}");
+    assert_eq!(listed(Some(&["n5"])), "NoEndpoints {}");
+}

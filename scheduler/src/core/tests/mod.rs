@@ -10,6 +10,7 @@ mod placement;
 mod preemption;
 mod readiness;
 mod rollout;
+mod service_ports;
 mod starts;
 mod sweeps;
 mod takeover;
