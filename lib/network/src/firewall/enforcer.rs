@@ -2,26 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::sync::Arc;
 
-use ipnet::IpNet;
 use mesolet_kubeapi::events::{Event, InvolvedObject};
 use mesolet_pod::NamespacedName;
 
 use super::gate::{LocalPods, PolicyVersions, SandboxNumber};
-use super::view::Policies;
+use super::view::PolicySnapshot;
 use crate::nft::Table;
 use crate::policy::ruleset::{NAMESPACE_LIMITS, RulesetInputs, Size, ruleset};
-use crate::policy::{FAILED_TO_APPLY, Namespaces, PodRecord};
-
-/// All that the policy table is made from.
-#[derive(Clone)]
-pub(super) struct PolicySnapshot {
-    pub(super) pod_cidr: IpNet,
-    pub(super) policies: Arc<Policies>,
-    pub(super) namespaces: Arc<Namespaces>,
-    pub(super) records: Arc<BTreeMap<IpAddr, PodRecord>>,
-}
+use crate::policy::{FAILED_TO_APPLY, PodRecord};
 
 /// The local pods that may send and receive.
 pub(super) type OpenPods = BTreeMap<IpAddr, (SandboxNumber, PodRecord)>;

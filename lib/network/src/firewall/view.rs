@@ -1,36 +1,32 @@
-//! What a node knows of the cluster's policies, namespaces and pods, from watches of the API server.
+//! What a node knows of the cluster, from watches of the API server.
 
 use std::collections::BTreeMap;
-use std::future::pending;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt};
+use futures::FutureExt;
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Api, Client, ResourceExt};
 use mesolet_config::Endpoints;
-use mesolet_kubeapi::{Watched, watch_as};
+use mesolet_kubeapi::watch_as;
 use mesolet_pod::selector::Labels;
 
-use crate::policy::{NAMESPACE, PodRecord, Policy};
+use super::watched_map::WatchedMap;
+use crate::policy::{NAMESPACE, Namespaces, PodRecord, Policy};
 use crate::protected;
 
-const MAX_EVENTS_PER_CHANGE: usize = 4096;
-
-/// A `None` value is treated as a deleted object, and a `None` key is ignored.
-type Entry<K, V> = (Option<K>, Option<V>);
-
-/// A map that a watch keeps up to date.
-pub(super) struct WatchedMap<K, V> {
-    events: BoxStream<'static, Watched<Entry<K, V>>>,
-    kind: &'static str,
-    /// `None` until the first list. Afterwards it stays as it is while the watch fails.
-    pub(super) known: Option<Arc<BTreeMap<K, V>>>,
-    /// Why there has been no list yet.
-    pub(super) failure: Option<String>,
+/// Each watch starts when its objects are first asked for. Until they are listed, the answer is an error that says why.
+#[derive(Default)]
+pub(super) struct ClusterView {
+    namespaces: Option<WatchedMap<String, Labels>>,
+    policies: Option<WatchedMap<(String, String), StoredPolicy>>,
+    /// Watched only while there is a policy, since every pod's start and end is an event for every node.
+    records: Option<WatchedMap<IpAddr, PodRecord>>,
+    protected: Option<WatchedMap<(), Endpoints>>,
+    has_given_snapshot: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -44,7 +40,71 @@ pub(super) struct StoredPolicy {
 /// By namespace and name.
 pub(super) type Policies = BTreeMap<(String, String), StoredPolicy>;
 
-pub(super) fn policies(client: &Client) -> WatchedMap<(String, String), StoredPolicy> {
+/// All that the policy table is made from.
+#[derive(Clone)]
+pub(super) struct PolicySnapshot {
+    pub(super) pod_cidr: IpNet,
+    pub(super) policies: Arc<Policies>,
+    pub(super) namespaces: Arc<Namespaces>,
+    pub(super) records: Arc<BTreeMap<IpAddr, PodRecord>>,
+}
+
+impl ClusterView {
+    /// Cancel-safe.
+    pub(super) async fn changed(&mut self) {
+        tokio::select! {
+            () = WatchedMap::changed(&mut self.namespaces) => {}
+            () = WatchedMap::changed(&mut self.policies) => {}
+            () = WatchedMap::changed(&mut self.records) => {}
+            () = WatchedMap::changed(&mut self.protected) => {}
+        }
+    }
+
+    /// Takes what every watch has ready, so that frequent changes of one kind delay no other.
+    pub(super) fn catch_up(&mut self) {
+        WatchedMap::changed(&mut self.namespaces).now_or_never();
+        WatchedMap::changed(&mut self.policies).now_or_never();
+        WatchedMap::changed(&mut self.records).now_or_never();
+        WatchedMap::changed(&mut self.protected).now_or_never();
+    }
+
+    pub(super) fn namespaces(&mut self, client: &Client) -> Result<Arc<Namespaces>, String> {
+        self.namespaces.get_or_insert_with(|| namespaces(client)).get()
+    }
+
+    /// `None` if there is no such ConfigMap.
+    pub(super) fn protected_endpoints(
+        &mut self,
+        client: &Client,
+        config_map: &str,
+    ) -> Result<Option<Endpoints>, String> {
+        Ok(self.protected.get_or_insert_with(|| protected_endpoints(client, config_map)).get()?.get(&()).cloned())
+    }
+
+    pub(super) fn policy_snapshot(
+        &mut self,
+        client: &Client,
+        pod_cidr: IpNet,
+        has_records: bool,
+    ) -> Result<PolicySnapshot, String> {
+        let namespaces = self.namespaces(client);
+        let policies = self.policies.get_or_insert_with(|| policies(client)).get()?;
+        let records = if policies.is_empty() || !has_records {
+            self.records = None;
+            <_>::default()
+        } else {
+            let records = self.records.get_or_insert_with(|| records(client));
+            // The first policy must isolate its pods even if no other node's pod can be told from another. But a new
+            // process has the rules of the last one, and they are better than that.
+            if records.failure.is_some() && self.has_given_snapshot { <_>::default() } else { records.get()? }
+        };
+        let snapshot = PolicySnapshot { pod_cidr, policies, namespaces: namespaces?, records };
+        self.has_given_snapshot = true;
+        Ok(snapshot)
+    }
+}
+
+fn policies(client: &Client) -> WatchedMap<(String, String), StoredPolicy> {
     let keep = |object: &NetworkPolicy| {
         let (uid, version) = (object.uid().unwrap_or_default(), object.resource_version().unwrap_or_default());
         let stored = StoredPolicy { policy: Policy::new(object), uid, version, created: object.creation_timestamp() };
@@ -53,71 +113,19 @@ pub(super) fn policies(client: &Client) -> WatchedMap<(String, String), StoredPo
     WatchedMap::new("NetworkPolicies", watch_as(Api::all(client.clone()), "", keep))
 }
 
-pub(super) fn namespaces(client: &Client) -> WatchedMap<String, Labels> {
+fn namespaces(client: &Client) -> WatchedMap<String, Labels> {
     let keep = |object: &Namespace| (Some(object.name_any()), Some(object.labels().clone()));
     WatchedMap::new("Namespaces", watch_as(Api::all(client.clone()), "", keep))
 }
 
-pub(super) fn records(client: &Client) -> WatchedMap<IpAddr, PodRecord> {
+fn records(client: &Client) -> WatchedMap<IpAddr, PodRecord> {
     let keep = |object: &ConfigMap| (PodRecord::address(&object.name_any()), PodRecord::from_config_map(object));
     WatchedMap::new("the pods' records", watch_as(Api::namespaced(client.clone(), NAMESPACE), "", keep))
 }
 
 /// The one ConfigMap with this name.
-pub(super) fn protected_endpoints(client: &Client, name: &str) -> WatchedMap<(), Endpoints> {
+fn protected_endpoints(client: &Client, name: &str) -> WatchedMap<(), Endpoints> {
     let keep = |object: &ConfigMap| (Some(()), Some(protected::published(object)));
     let events = watch_as(Api::namespaced(client.clone(), NAMESPACE), &format!("metadata.name={name}"), keep);
     WatchedMap::new("the endpoints that are closed to pods", events)
-}
-
-impl<K: Ord + Clone, V: PartialEq + Clone> WatchedMap<K, V> {
-    pub(super) fn new(kind: &'static str, events: BoxStream<'static, Watched<Entry<K, V>>>) -> Self {
-        Self { events, kind, known: None, failure: None }
-    }
-
-    /// Waits for a change, and also takes those that are ready behind it. With no map it waits forever. Cancel-safe.
-    pub(super) async fn changed(this: &mut Option<Self>) {
-        let Some(this) = this else { return pending().await };
-        while let Some(event) = this.events.next().await {
-            if this.handle_event(event) {
-                for _ in 0..MAX_EVENTS_PER_CHANGE {
-                    let Some(Some(event)) = this.events.next().now_or_never() else { break };
-                    this.handle_event(event);
-                }
-                return;
-            }
-        }
-        pending().await
-    }
-
-    /// Returns whether anything has changed.
-    fn handle_event(&mut self, event: Watched<Entry<K, V>>) -> bool {
-        match (event, &mut self.known) {
-            (Watched::Listed(entries), known) => {
-                *known = Some(Arc::new(entries.into_iter().filter_map(|(key, value)| key.zip(value)).collect()));
-                self.failure = None;
-                true
-            }
-            (Watched::Applied((Some(key), Some(value))), Some(known)) => {
-                known.get(&key) != Some(&value) && {
-                    Arc::make_mut(known).insert(key, value);
-                    true
-                }
-            }
-            (Watched::Applied((Some(key), None)) | Watched::Deleted((Some(key), _)), Some(known)) => {
-                Arc::make_mut(known).remove(&key).is_some()
-            }
-            (Watched::Failed(cause), None) => {
-                let failure = Some(format!("cannot list {}: {cause}", self.kind));
-                std::mem::replace(&mut self.failure, failure) != self.failure
-            }
-            _ => false,
-        }
-    }
-
-    /// The map, or why it is not known.
-    pub(super) fn get(&self) -> Result<Arc<BTreeMap<K, V>>, String> {
-        let unlisted = || self.failure.clone().unwrap_or_else(|| format!("the node has not listed {} yet", self.kind));
-        self.known.clone().ok_or_else(unlisted)
-    }
 }
