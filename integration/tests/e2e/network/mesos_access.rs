@@ -49,7 +49,9 @@ impl Client {
         let socket = receiver.network.enter(|| UdpSocket::bind((&*receiver.address, 0)).unwrap());
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         self.network.enter(|| {
-            let ip = |verb| machine.command("ip").args(["addr", verb, &forged, "dev", "eth0"]).status().unwrap();
+            let ip = |verb| {
+                machine.command("ip").args(["addr", verb, &format!("{forged}/32"), "dev", "eth0"]).status().unwrap()
+            };
             let send = |from: &str| UdpSocket::bind((from, 0)).unwrap().send_to(b"x", socket.local_addr().unwrap());
             // The first datagram resolves the receiver's MAC address.
             send(&self.address).unwrap();

@@ -68,22 +68,21 @@ pub(super) struct Dial {
 }
 
 impl Dial {
-    /// `None` where the API leaves the answer open.
-    pub(super) fn is_allowed(&self, model: &Model, parties: &[Party]) -> Option<bool> {
+    /// Where the API leaves translation open, this follows `docs/reference/network-policy.md`.
+    pub(super) fn is_allowed(&self, model: &Model, parties: &[Party]) -> bool {
         let (client, server) = (&parties[self.client], &parties[self.server]);
         let real = Connection { client: client.end(), server: server.end(), protocol: self.protocol, port: self.port };
         if matches!(self.route, Route::Direct | Route::ClusterIp) {
-            return Some(model.allows(real));
+            return model.allows(real);
         }
         let node = parties.iter().find(|party| party.endpoint.address == *self.target.ip()).unwrap();
         // The client's own node cannot know what another node will make of that address and port.
         let as_dialled = Connection { server: node.end(), port: self.target.port(), ..real };
-        if !model.allows_egress(if client.agent == node.agent { real } else { as_dialled }) {
-            return Some(false);
-        }
         // On the way to another node, kube-proxy replaces the client's address with that of the NodePort's node.
-        let [own, masqueraded] = [client, node].map(|it| model.allows_ingress(Connection { client: it.end(), ..real }));
-        (server.agent == node.agent || own == masqueraded).then_some(own)
+        let masqueraded = Connection { client: node.end(), ..real };
+        model.allows_egress(if client.agent == node.agent { real } else { as_dialled })
+            && model.allows_ingress(real)
+            && (server.agent == node.agent || model.allows_ingress(masqueraded))
     }
 }
 

@@ -21,6 +21,8 @@ pub(super) enum Fault {
     None,
     /// On the pod's own node: once when its sandbox is made, and again when it is deleted.
     KillChild,
+    /// While the pod and its policy are created, so that the node may read them in either order.
+    FreezeChild,
     /// On the other node, while the pod runs.
     KillOtherChild,
     /// So the other node takes the pod for the friend, and knows nothing of its policy.
@@ -33,9 +35,12 @@ pub(super) const SAMPLE: [(Role, Fault); 2] =
     [(Role::Closed, Fault::KillChild), (Role::Stranger, Fault::FreezeOtherChild)];
 
 pub(super) fn every_round() -> Vec<(Role, Fault)> {
-    let faults = [Fault::None, Fault::KillChild, Fault::FreezeOtherChild, Fault::KillOtherChild, Fault::KillScheduler];
+    let of_children = [Fault::KillChild, Fault::FreezeChild, Fault::KillOtherChild, Fault::FreezeOtherChild];
+    let faults = [Fault::None, Fault::KillScheduler].into_iter().chain(of_children);
+    // Rounds alternate between the agents, so an odd number for each role gives each fault to both.
+    let faults = Vec::from_iter(faults.chain([Fault::None]));
     let roles = [Role::Closed, Role::Stranger, Role::NoIngress, Role::NoEgress];
-    Vec::from_iter(roles.into_iter().flat_map(|role| faults.map(|fault| (role, fault))))
+    Vec::from_iter(roles.into_iter().flat_map(|role| faults.iter().map(move |fault| (role, *fault))))
 }
 
 pub(super) struct Churn<'a> {
@@ -46,8 +51,21 @@ pub(super) struct Churn<'a> {
 }
 
 impl<'a> Churn<'a> {
-    pub(super) fn start(machine: &'a Machine, cluster: &'a Cluster<'a>, api: &'a Api) -> Self {
-        Self { machine, cluster, testbed: Testbed::start(machine, cluster, api), kills: Default::default() }
+    /// A node with no policy has no rules and watches no records. So this first creates, `first_policies` times, a
+    /// pod whose policy is the only one.
+    pub(super) fn start(machine: &'a Machine, cluster: &'a Cluster<'a>, api: &'a Api, first_policies: usize) -> Self {
+        let mut testbed = Testbed::start(machine, cluster, api);
+        for agent in (0..first_policies).map(|number| number % 2) {
+            machine.step(&format!("the cluster's first policy comes just before its pod on {}", AGENTS[agent]));
+            let pod = testbed.create(Role::Closed, agent);
+            testbed.wait_until_dialled(&pod);
+            testbed.delete(&pod, 0);
+            testbed.wait_until_address_is_free(agent);
+            assert_eq!(testbed.leaks(), [""; 0]);
+            api.delete(&policies_of(NAMESPACE), None).unwrap();
+        }
+        testbed.start_servers();
+        Self { machine, cluster, testbed, kills: Default::default() }
     }
 
     /// In each round a friend talks to everyone, and then a pod with fewer rights gets its address.
@@ -71,7 +89,10 @@ impl<'a> Churn<'a> {
         self.testbed.delete(&friend, 0);
         self.testbed.wait_until_address_is_free(agent);
 
+        let own = (fault == Fault::FreezeChild).then(|| self.testbed.hosts[agent].child());
+        own.iter().for_each(|child| child.signal(Signal::SIGSTOP));
         let pod = self.testbed.create(role, agent);
+        own.iter().for_each(|child| child.signal(Signal::SIGCONT));
         if fault == Fault::KillScheduler {
             self.cluster.start("scheduler");
         }

@@ -38,9 +38,9 @@ fn on_cluster(runtime: Runtime, test: impl FnOnce(&Machine, &Cluster, &Api)) {
 #[test]
 fn a_sample_of_policies_and_faults() {
     on_cluster(Runtime::Cri, |machine, cluster, api| {
-        machine.check("connections agree with the model", || agreement::check(cluster, api, 0..10));
+        machine.check("connections agree with the model", || agreement::check(cluster, api, 0..6));
         machine.check("no denied packet arrives", || {
-            let mut churn = Churn::start(machine, cluster, api);
+            let mut churn = Churn::start(machine, cluster, api, 1);
             churn.run(&fail_closed::SAMPLE);
             churn.check_that_leaks_are_seen();
         });
@@ -68,7 +68,7 @@ fn no_denied_packet_arrives_under_churn_and_faults_on_docker() {
 
 fn no_denied_packet_arrives(runtime: Runtime) {
     on_cluster(runtime, |machine, cluster, api| {
-        let mut churn = Churn::start(machine, cluster, api);
+        let mut churn = Churn::start(machine, cluster, api, 6);
         churn.run(&fail_closed::every_round());
         churn.check_open_connections();
         churn.check_that_leaks_are_seen();

@@ -49,7 +49,7 @@ impl<'a> Prober<'a> {
         let (mut failures, mut marked, endpoints) = (Vec::new(), Vec::new(), self.endpoints);
         let mut count = |kind: String, allowed: bool| self.counts.entry(kind).or_default()[usize::from(allowed)] += 1;
         for (dial, open) in std::mem::take(&mut self.kept) {
-            let Some(allowed) = dial.is_allowed(model, parties) else { continue };
+            let allowed = dial.is_allowed(model, parties);
             count("open connections".into(), allowed);
             if !allowed {
                 marked.push((dial, open.send_marked(), "an open connection"));
@@ -59,8 +59,7 @@ impl<'a> Prober<'a> {
                 failures.push((Some(dial), format!("cut while open: {}: {error}", describe(&dial, parties))));
             }
         }
-        let judged = self.dials.iter().filter_map(|dial| Some((*dial, dial.is_allowed(model, parties)?)));
-        let mut judged = Vec::from_iter(judged);
+        let mut judged = Vec::from_iter(self.dials.iter().map(|dial| (*dial, dial.is_allowed(model, parties))));
         for (dial, allowed) in &judged {
             let place = if parties[dial.client].agent == parties[dial.server].agent { "within" } else { "across" };
             count(format!("{:?}, {}, {place}", dial.route, dial.protocol.name()), *allowed);

@@ -10,7 +10,7 @@ use std::{env, fs};
 use mesolet_integration::{Api, Cluster, ClusterHost, Machine, NetworkNamespace, pod, wait_for};
 use serde_json::{Value, json};
 
-use super::{AGENTS, create, create_namespace, deny_all, parse_address, path, wait_until_ready};
+use super::{AGENTS, create, create_namespace, deny_all, parse_address, path, policies_of, wait_until_ready};
 
 pub(super) const NAMESPACE: &str = "churn";
 /// The last byte of the first address. On each agent the server has it, then come the open pod and the changing pod.
@@ -53,7 +53,7 @@ impl Role {
         }
     }
 
-    pub(super) fn denied_types(self) -> &'static [&'static str] {
+    fn denied_types(self) -> &'static [&'static str] {
         match self {
             Self::Closed => &["Ingress", "Egress"],
             Self::NoIngress => &["Ingress"],
@@ -109,25 +109,30 @@ impl<'a> Testbed<'a> {
             [a, b, c]
         });
 
-        machine.step("the servers and the open pods start");
+        api.delete(&policies_of(NAMESPACE), None).unwrap();
         let mut testbed = Self { api, hosts, machine, ranges, count: 0.into(), servers: Vec::new(), open: Vec::new() };
+        testbed.open = testbed.start_lasting(Role::Open, FIRST + 1);
+        testbed
+    }
+
+    /// Until this, the cluster has no policy.
+    pub(super) fn start_servers(&mut self) {
         let friends = [json!({"podSelector": {"matchLabels": {"role": "friend"}}})];
         let mut policy = deny_all(NAMESPACE, "servers", json!({"matchLabels": {"role": "server"}}), &[]);
         (policy["spec"]["ingress"], policy["spec"]["egress"]) = (json!([{"from": friends}]), json!([{"to": friends}]));
-        create(api, "networkpolicies", &policy);
-        let start = |role, last| {
-            let pods = [0, 1].map(|agent| testbed.create_at(role, agent, last));
-            Vec::from(pods.map(|pod| wait_until_ready(api, &pod)))
-        };
-        (testbed.servers, testbed.open) = (start(Role::Server, FIRST), start(Role::Open, FIRST + 1));
-        for pod in testbed.servers.iter().chain(&testbed.open) {
-            let denied = Role::ALL.into_iter().filter(|role| !role.may_dial(Role::of(name(pod))));
-            let ports = Vec::from_iter(denied.map(Role::source_ports).map(|[first, last]| format!("{first}-{last}")));
-            let chain = "add table ip test; add chain ip test input { type filter hook input priority 0; }";
-            let rule = format!("add rule ip test input iif != lo tcp sport {{ {} }} counter", ports.join(","));
-            testbed.nft(pod, &format!("{chain}; {rule}"));
-        }
-        testbed
+        create(self.api, "networkpolicies", &policy);
+        self.servers = self.start_lasting(Role::Server, FIRST);
+    }
+
+    /// Starts one on each agent, with a counter of the segments from pods that may not dial it.
+    fn start_lasting(&self, role: Role, last: u8) -> Vec<Value> {
+        let pods = [0, 1].map(|agent| self.create_at(role, agent, last)).map(|pod| wait_until_ready(self.api, &pod));
+        let denied = Role::ALL.into_iter().filter(|client| !client.may_dial(role));
+        let ports = Vec::from_iter(denied.map(Role::source_ports).map(|[first, last]| format!("{first}-{last}")));
+        let chain = "add table ip test; add chain ip test input { type filter hook input priority 0; }";
+        let rule = format!("add rule ip test input iif != lo tcp sport {{ {} }} counter", ports.join(","));
+        pods.iter().for_each(|pod| _ = self.nft(pod, &format!("{chain}; {rule}")));
+        pods.into()
     }
 
     /// Creates a pod at the address that the last such pod on that agent had. If it needs a policy, that is created

@@ -18,6 +18,15 @@ fn agent() -> Option<Value> {
 
 fn upgrade(machine: &Machine, cluster: &Cluster) -> String {
     let sha256 = install_new(machine);
+    // A cluster that is up keeps its own copy of the binary.
+    machine
+        .output(
+            machine
+                .command("cp")
+                .arg("--remove-destination")
+                .args([machine.binary(), cluster.dir().join("bin/mesolet")]),
+        )
+        .success();
     cluster.stop("scheduler");
     cluster.local("up", &[]).success();
     sha256
