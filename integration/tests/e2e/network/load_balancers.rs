@@ -271,7 +271,7 @@ fn load_balancers_follow_their_services_and_survive_restarts() {
 fn traefik_behind_a_load_balancer_serves_an_ingress_on_port_80() {
     let machine = Machine::without_runtime();
     let program = sh(&machine, "command -v traefik || { echo 'run scripts/setup-kubernetes traefik' >&2; exit 1; }");
-    let cluster = machine.start_cluster(Runtime::Containerd, 2, &[]);
+    let cluster = machine.start_cluster(Runtime::Cri, 2, &[]);
     // Tests have no registry, so the program is mounted into the test image.
     let mounted = format!("{IMAGE}\n          volumeMounts: [{{name: program, mountPath: /bin/traefik}}]");
     let volumes = format!("volumes: [{{name: program, hostPath: {{path: {}}}}}]\n      containers:", program.trim());
