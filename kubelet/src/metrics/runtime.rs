@@ -169,6 +169,10 @@ impl PodNetwork for MeasuredRuntime {
         self.time("update_runtime_config", self.inner.set_pod_cidr(cidr)).await
     }
 
+    fn bridge_cidr(&self) -> Option<IpNet> {
+        self.inner.bridge_cidr()
+    }
+
     async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
         self.inner.network_problem().await
     }

@@ -4,7 +4,8 @@
 //! files do. A CRI runtime runs the plugins itself, so there mesolet only supplies the bridge's file. For Docker it also
 //! runs the plugins.
 //!
-//! - `config`: the operator's configuration; `bridge`: mesolet's own network, and its addresses; `mtu`: its MTU.
+//! - `pod_network`: what a node asks of its runtime; `pod_cidr`: the choice of network.
+//! - `config`: the operator's configuration; `bridge`: mesolet's own network; `mtu`: its MTU.
 //! - `plugins`: running plugins; `attachment`: adding a sandbox to a network, and the record from which that is undone.
 //! - `health`: `STATUS` and `GC`. `leases`: which nodes use a bridge; `orphans`: removing one that none uses.
 //! - `pod_annotations`: what plugins are told from a pod's annotations.
@@ -19,14 +20,18 @@ mod mtu;
 pub mod orphans;
 mod plugins;
 mod pod_annotations;
+mod pod_cidr;
+mod pod_network;
 
 use std::path::Path;
 
 use mesolet_config::{NetworkOptions, PodNetworkMode};
 
-pub use self::bridge::{Bridge, NodeState, PodCidr, PodNetwork};
+pub use self::bridge::Bridge;
 pub use self::error::Error;
 pub use self::leases::{bridge_name, is_bridge_name};
+pub use self::pod_cidr::PodCidr;
+pub use self::pod_network::{NodeState, PodNetwork};
 
 /// Refuses flags that cannot work, and warns of flags that have no effect.
 pub fn validate(options: &NetworkOptions) -> Result<(), Error> {

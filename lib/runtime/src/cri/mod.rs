@@ -301,6 +301,10 @@ impl PodNetwork for Cri {
         Ok(self.pod_cidr.assign(cidr, &self.info.cni_conf_dir).await?)
     }
 
+    fn bridge_cidr(&self) -> Option<IpNet> {
+        self.pod_cidr.bridge_cidr(&self.info.cni_conf_dir)
+    }
+
     async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
         let Some(mode) = self.pod_cidr.mode() else { return Ok(None) };
         let runtime_error = match mode {

@@ -136,6 +136,10 @@ impl PodNetwork for Docker {
         Ok(cni.assign(cidr, &self.info.cni_conf_dir).await?)
     }
 
+    fn bridge_cidr(&self) -> Option<IpNet> {
+        self.cni.as_ref()?.bridge_cidr(&self.info.cni_conf_dir)
+    }
+
     async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
         let Some(cni) = &self.cni else { return Ok(None) };
         let RuntimeInfo { cni_conf_dir, cni_bin_dirs, .. } = &self.info;

@@ -204,6 +204,10 @@ impl PodNetwork for FakeRuntime {
         Ok(false)
     }
 
+    fn bridge_cidr(&self) -> Option<IpNet> {
+        None
+    }
+
     async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
         Ok(None)
     }
