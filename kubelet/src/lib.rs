@@ -93,7 +93,7 @@ pub use error::Error;
 pub use events::{KubeletNotice, PodEvent, Severity};
 pub use machine::{Capacity, MachineInfo};
 pub use node::LocalNode;
-pub use pod_dirs::refuse_other_kubelet;
+pub use pod_dirs::{may_have_pods, refuse_other_kubelet};
 pub use policy::NodePolicy;
 pub use report::{ContainerLog, PodReport, PodReports, Stage};
 pub use resize::{Grants, PodRequests};

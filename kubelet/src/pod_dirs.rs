@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use mesolet_daemon::ignore_not_found;
 use mesolet_pod::PodUid;
 
-use crate::{LocalNode, trash};
+use crate::crashes::CrashResponse;
+use crate::{Crashes, LocalNode, trash};
 
 /// An empty file in each pod directory that mesolet created.
 const MARKER: &str = ".mesolet";
@@ -64,6 +65,14 @@ pub(crate) fn mark_as_own(node: &LocalNode, uid: &PodUid) -> bool {
 /// The pods whose directories show that mesolet created them.
 pub(crate) fn list_own(node: &LocalNode) -> io::Result<Vec<PodUid>> {
     Ok(list_all(node.root_dir())?.into_iter().filter(|(_, dir)| is_own(dir)).map(|(uid, _)| uid).collect())
+}
+
+/// Whether a pod may still be running, though no kubelet is. A pod's directory stays until its containers are gone.
+pub fn may_have_pods(root_dir: &Path) -> bool {
+    let crashes = Crashes::read(root_dir);
+    let is_removable = |uid| crashes.response(uid) < CrashResponse::LeaveFiles;
+    let Ok(pods) = list_all(root_dir) else { return true };
+    pods.iter().any(|(uid, dir)| is_own(dir) && is_removable(uid))
 }
 
 pub(crate) fn warn_of_others(node: &LocalNode) -> io::Result<()> {
@@ -133,6 +142,16 @@ mod tests {
         let mut found = list_own(&node).unwrap();
         found.sort();
         assert_eq!(found, ["new", "old-1", "old-2", "old-3"].map(uid));
+    }
+
+    #[test]
+    fn a_node_may_have_pods_while_it_has_a_directory_of_its_own() {
+        let dir = tempfile::tempdir().unwrap();
+        let node = LocalNode::in_dir(dir.path());
+        touch(&node.pods_dir(), "upstream/plugins/x");
+        assert!(!may_have_pods(node.root_dir()));
+        create(&node, &PodUid::new("own").unwrap()).unwrap();
+        assert!(may_have_pods(node.root_dir()));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use mesolet_contract::ExecutorOptions;
-use mesolet_kubelet::{LocalNode, sweep};
+use mesolet_kubelet::{LocalNode, may_have_pods, sweep};
 use mesolet_network::cni::{NodeState, orphans};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -68,7 +68,13 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
             error!("the node is left for the next executor to clear: {error}");
         }
     }
-    mesolet_network::clean_up(&LocalNode::network_dir(&options.node.root_dir));
+    // An earlier executor's pods may be left even if this one's child has ended cleanly. A temporary directory has no
+    // next executor, so its rules would stay for good.
+    if may_have_pods(&options.node.root_dir) && !options.temporary_root {
+        warn!("the node's firewall and routes stay until the next executor has removed its pods");
+    } else {
+        mesolet_network::clean_up(&LocalNode::network_dir(&options.node.root_dir));
+    }
     if let Err(error) = remove_bridges(options) {
         warn!("the node's bridge is left for the next executor: {error}");
     }

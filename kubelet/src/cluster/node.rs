@@ -16,7 +16,7 @@ use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Watched, explain, lease, resource_version_number, status_code};
 use mesolet_pod::Quantity;
 use mesolet_pod::admission::allocatable_patch;
-use mesolet_runtime::{Error, Image, Runtime};
+use mesolet_runtime::{Error, Image, NetworkProblem, Runtime};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -93,8 +93,15 @@ pub(super) async fn sync(state: &NodeStatusInputs, cluster: &Cluster, recorder: 
             sender.send_replace(node.map_or(WatchedNode::Missing, WatchedNode::Present));
         }
     };
-    let writer =
-        StatusWriter { state, cluster, api: &api, relisted: &relisted, last_write: None, runtime_down_since: None };
+    let writer = StatusWriter {
+        state,
+        cluster,
+        api: &api,
+        relisted: &relisted,
+        last_write: None,
+        runtime_down_since: None,
+        network_conflict: None,
+    };
     let csi_node = keep_csi_node(state, cluster, watched.clone());
     let reads = cluster.node_cache.serve_reads(&api, &state.node.name);
     tokio::join!(
@@ -160,6 +167,7 @@ struct StatusWriter<'a> {
     relisted: &'a AtomicBool,
     last_write: Option<LastWrite>,
     runtime_down_since: Option<Instant>,
+    network_conflict: Option<String>,
 }
 
 struct LastWrite {
@@ -177,6 +185,18 @@ struct Condition {
     message: String,
     /// The reason of the event for a transition to this state.
     event: &'static str,
+}
+
+/// CNI networks and clouds write this condition too, so it is left alone unless there is a conflict, or has been one.
+fn network_unavailable(conflict: Option<&str>, stored: &[NodeCondition]) -> Option<Condition> {
+    let (status, reason, event, message) = match conflict {
+        Some(message) => ("True", NetworkProblem::CONFLICT_REASON, "NodeNetworkUnavailable", message),
+        None if stored.iter().any(|old| old.reason.as_deref() == Some(NetworkProblem::CONFLICT_REASON)) => {
+            ("False", "NoConflictingCNIConfiguration", "NodeNetworkAvailable", "no CNI file contradicts --pod-network")
+        }
+        None => return None,
+    };
+    Some(Condition { name: NetworkProblem::CONFLICT_CONDITION, status, reason, event, message: message.to_owned() })
 }
 
 impl StatusWriter<'_> {
@@ -215,13 +235,22 @@ impl StatusWriter<'_> {
     }
 
     /// A runtime that is down leaves the last answer as it is.
-    async fn check_network(&self) {
+    async fn check_network(&mut self) {
         let problem = match timeout(NETWORK_STATUS_TIMEOUT, self.state.runtime.network_problem()).await {
             Ok(Ok(problem)) => problem,
             Ok(Err(_)) => return,
-            Err(_) => Some(format!("the network gave no status in {} s", NETWORK_STATUS_TIMEOUT.as_secs())),
+            Err(_) => Some(NetworkProblem::NotReady(format!(
+                "the network gave no status in {} s",
+                NETWORK_STATUS_TIMEOUT.as_secs()
+            ))),
         };
-        self.cluster.network_readiness.set("cni", problem);
+        let (not_ready, conflict) = match problem {
+            Some(NetworkProblem::NotReady(message)) => (Some(message), None),
+            Some(NetworkProblem::Conflict(message)) => (None, Some(message)),
+            None => (None, None),
+        };
+        self.cluster.network_readiness.set("cni", not_ready);
+        self.network_conflict = conflict;
     }
 
     async fn register(&self) -> kube::Result<()> {
@@ -238,8 +267,10 @@ impl StatusWriter<'_> {
         let images = timeout(RUNTIME_DOWN_THRESHOLD, self.state.runtime.images()).await;
         let images = images.unwrap_or_else(|_| Err(Error::Unavailable("it does not answer".to_owned())));
         self.runtime_down_since = images.is_err().then_some(since);
-        let conditions = self.conditions(images.as_ref().err().filter(|_| since.elapsed() >= RUNTIME_DOWN_THRESHOLD));
+        let mut conditions =
+            self.conditions(images.as_ref().err().filter(|_| since.elapsed() >= RUNTIME_DOWN_THRESHOLD));
         let stored = node.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+        conditions.extend(network_unavailable(self.network_conflict.as_deref(), stored));
         let unchanged = |new: &Condition| stored.iter().find(|old| old.type_ == new.name && old.status == new.status);
 
         let mut status = self.status_without_conditions(node, images.ok());
@@ -370,5 +401,21 @@ impl StatusWriter<'_> {
             status["images"] = images.into_iter().take(MAX_IMAGES).map(entry).collect();
         }
         status
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_kubelets_own_network_unavailable_is_cleared() {
+        let status = |conflict, reason: &str| {
+            let stored = [NodeCondition { reason: Some(reason.to_owned()), ..<_>::default() }];
+            network_unavailable(conflict, &stored).map(|condition| condition.status)
+        };
+        assert_eq!(status(Some("a file"), "CalicoIsUp"), Some("True"));
+        assert_eq!(status(None, NetworkProblem::CONFLICT_REASON), Some("False"));
+        assert_eq!(status(None, "NoRouteCreated"), None);
     }
 }

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use ipnet::IpNet;
-use mesolet_network::cni::{NodeState, PodNetwork};
+use mesolet_network::cni::{NetworkProblem, NodeState, PodNetwork};
 use mesolet_pod::Bytes;
 use mesolet_runtime::{
     ContainerId, ContainerService, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, ImageService, Labels,
@@ -173,7 +173,7 @@ impl PodNetwork for MeasuredRuntime {
         self.inner.bridge_cidr()
     }
 
-    async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
+    async fn network_problem(&self) -> Result<Option<NetworkProblem>, Box<dyn std::error::Error + Send + Sync>> {
         self.inner.network_problem().await
     }
 

@@ -17,9 +17,10 @@ use tracing::{info, warn};
 use crate::iptables::{PROGRAMS, Rule, SavedTable};
 use crate::programs::run;
 
-/// kube-proxy sets it for NodePorts on 127.0.0.1. Then only [`FIREWALL`] keeps neighbours from that address.
+/// kube-proxy turns this on to serve NodePorts on 127.0.0.1. It also lets other machines on the link reach that address,
+/// which the chain [`FIREWALL`] prevents, so it must be turned off before the chain is removed.
 const ROUTE_LOCALNET: &str = "/proc/sys/net/ipv4/conf/all/route_localnet";
-/// An upstream kubelet, which [`KUBELET_CANARY`] gives away, makes this chain too.
+/// An upstream kubelet makes this chain too, so it stays if that kubelet's chain [`KUBELET_CANARY`] exists.
 const FIREWALL: &str = "KUBE-FIREWALL";
 const KUBELET_CANARY: &str = "KUBE-KUBELET-CANARY";
 /// The chains that built-in chains jump to. CNI networks have chains that start with `KUBE-` too.
@@ -42,7 +43,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ProxyStart {
     pub(crate) healthz_port: u16,
-    /// The machine had it on for reasons of its own.
+    /// Whether [`ROUTE_LOCALNET`] was already on, and must therefore stay on.
     route_localnet: bool,
 }
 

@@ -45,8 +45,8 @@ pub use features::{HandlerFeatures, RuntimeFeatures};
 pub use mesolet_config::{
     CgroupDriver, HairpinMode, NetworkOptions, NetworkPlugin, PodNetworkMode, RuntimeKind, RuntimeOptions,
 };
-pub use mesolet_network::cni::NodeState;
 pub use mesolet_network::cni::attachment::release as release_network;
+pub use mesolet_network::cni::{NetworkProblem, NodeState};
 pub use mesolet_network::host_ports::{PortMapping, Protocol};
 pub use spec::{
     ContainerId, ContainerSpec, CpuQuota, Dns, IdRange, Labels, Mount, PidNamespace, Profile, Propagation,

@@ -141,7 +141,7 @@ fn network(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachin
     let dir = found.info.cni_conf_dir.display();
     let is_foreign = mode == Some(PodNetworkMode::Mesolet) && found.network_file.is_some();
     if let Some(file) = found.network_file.as_ref().filter(|_| is_foreign) {
-        let message = format!("with mesolet's own network, {} keeps the Node from being ready", file.display());
+        let message = format!("with mesolet's own network, {} keeps new pods off the Node", file.display());
         // With no flag, the cluster may have had a CNI network, which then stays.
         let add = if settings.pod_network.is_some() { Findings::fail } else { Findings::warn };
         add(report, "pod-network", message, "remove the file, or give --pod-network cni");
@@ -209,6 +209,9 @@ fn nft(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachine) {
     let purposes = Vec::from_iter(uses.iter().filter(|(is_used, _)| *is_used).map(|(_, purpose)| *purpose));
     if !observed.nft && !purposes.is_empty() {
         report.fail("cni", format!("there is no nft, for {}", purposes.join(", ")), "install nftables");
+    } else if let Some(error) = observed.firewall_error.as_ref().filter(|_| options.close_mesos || own_network) {
+        let fix = "use Linux 5.1 or later with its nf_tables modules, and a recent nftables";
+        report.fail("cni", format!("the pod firewall cannot be set: {error}"), fix);
     }
 }
 

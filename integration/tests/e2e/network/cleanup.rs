@@ -118,6 +118,20 @@ fn an_executor_leaves_nothing(runtime: Runtime, proxy_mode: &str) {
     });
     wait_for_state(cluster, &before);
 
+    if runtime == Runtime::Cri {
+        machine.step("the firewall stays if the warden cannot remove the pods, and the next executor removes both");
+        run_pod("stuck");
+        let daemon = host.processes().into_iter().find(|it| it.has_arg("--config=containerd.toml")).unwrap();
+        daemon.signal(Signal::SIGSTOP);
+        let (warden, others): (Vec<_>, Vec<_>) = executor().into_iter().partition(|it| it.has_arg("--role=warden"));
+        others.iter().for_each(|it| it.signal(Signal::SIGKILL));
+        wait_for("the warden to give up", || executor().iter().all(|it| it.pid != warden[0].pid));
+        let left = state(cluster).join("\n");
+        daemon.signal(Signal::SIGCONT);
+        assert!(["-protected", "-policy", "changes.json"].iter().all(|it| left.contains(it)), "{left}");
+        wait_for_state(cluster, &before);
+    }
+
     machine.step("mesolet node restart");
     run_pod("restarted");
     let mut restart = machine.mesolet(&["node", "restart", "agent-1", "--force"]);

@@ -71,6 +71,23 @@ fn wait_until_not_ready(cluster: &Cluster, words: &[&str]) {
     });
 }
 
+/// The Node stays ready, and its only taint evicts no pod.
+#[track_caller]
+fn wait_for_conflict(cluster: &Cluster, file: &str) {
+    wait_for("the Node to refuse new pods", || {
+        let node = cluster.get(NODE);
+        let holds = |kind: &str, words: &str| {
+            let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+            conditions
+                .any(|it| it["type"] == kind && it["status"] == "True" && it["message"].to_string().contains(words))
+        };
+        let taints = node["spec"]["taints"].as_array().into_iter().flatten();
+        let taints = Vec::from_iter(taints.map(|it| json!([it["key"], it["effect"]])));
+        let is_tainted = taints == [json!(["node.kubernetes.io/network-unavailable", "NoSchedule"])];
+        (holds("Ready", "") && holds("NetworkUnavailable", file) && is_tainted).then_some(()).ok_or(node.clone())
+    });
+}
+
 #[track_caller]
 fn wait_for_refusal(cluster: &Cluster, pod: &str, words: &str) {
     wait_for("the sandbox to be refused", || {
@@ -132,14 +149,14 @@ fn only_the_scheduler_changes_the_network(runtime: Runtime) {
     restart_scheduler("{}", &["delete", "configmap/mesolet", "--namespace=kube-system"], "current");
     assert!(cluster.log("control", "scheduler").contains("taking --pod-network cni, since the pod default/installer-"));
 
-    machine.step("another network takes a new executor, which is not ready while the file is there");
+    machine.step("another network takes a new executor, which takes no pod while the file is there");
     restart_scheduler("{pod-network: mesolet}", &["delete", "daemonset/installer"], "needsRestart");
     cluster.apply(pod("between", json!({"containers": [{}]})));
     assert!(address(cluster, "between").starts_with("10.66.0."));
     let mut restart = machine.mesolet(&["node", "restart", "agent-1", "--force"]);
     let restart = machine.spawn(restart.env("KUBECONFIG", cluster.kubeconfig()));
     let file = format!("{CONF_DIR}/10-theirs.conflist");
-    wait_until_not_ready(cluster, &[&file, "--pod-network cni"]);
+    wait_for_conflict(cluster, &file);
     cluster.on("agent-1", &["rm", &file]).success();
     restart.wait().success();
     apply_eager_pod(cluster, "first");
@@ -148,14 +165,18 @@ fn only_the_scheduler_changes_the_network(runtime: Runtime) {
 
     machine.step("a file that comes later takes no pod, and leaves the running ones alone");
     cluster.apply(installer());
-    wait_until_not_ready(cluster, &[&file]);
+    wait_for_conflict(cluster, &file);
+    cluster.apply(pod("third", json!({"containers": [{}]})));
     apply_eager_pod(cluster, "second");
     wait_for_refusal(cluster, "second", &file);
+    assert_eq!(cluster.get("pod/third")["spec"]["nodeName"], Value::Null);
     assert!(
         cluster.kubectl(&["get", "--raw", "/api/v1/namespaces/default/pods/first:8080/proxy/"]).starts_with("first")
     );
     cluster.kubectl(&["delete", "daemonset/installer"]);
     cluster.on("agent-1", &["rm", &file]).success();
-    assert!(address(cluster, "second").starts_with("10.244."));
+    for pod in ["second", "third"] {
+        assert!(address(cluster, pod).starts_with("10.244."), "{pod}");
+    }
     assert_eq!(address(cluster, "first"), first);
 }

@@ -191,13 +191,19 @@ fn docker_reads_a_network_of_cni_1_1_and_makes_its_calls() {
     machine.write(dir.join("new/1.conf"), r#"{"type": "recorder"}"#);
     let driver = install("new", true);
     let problem = || driver.wait(driver.runtime.network_problem()).unwrap();
-    assert_eq!(problem().unwrap(), "the CNI plugin recorder failed its STATUS call: the daemon is down");
+    let message = "the CNI plugin recorder failed its STATUS call: the daemon is down";
+    assert_eq!(problem(), Some(NetworkProblem::NotReady(message.into())));
     machine.write("plugins/up", "");
     assert_eq!(problem(), None);
     assert_eq!(input("STATUS").unwrap(), json!({"name": "new", "cniVersion": "1.1.0", "type": "recorder"}));
 
-    machine.step("GC keeps the sandboxes of every node, unless it is disabled");
+    machine.step("GC keeps the sandboxes of every node, and needs --pod-network cni and no disableGC");
     let second = driver.run_pod(driver.sandbox_spec("second"));
+    machine.write(dir.join("10.conflist"), r#"{"name": "new", "cniVersion": "1.1.0"}"#);
+    let mut no_flag = options.clone();
+    no_flag.network.pod_network = None;
+    let other = Driver::with(&machine, &no_flag);
+    other.wait(other.runtime.collect_network_garbage(NodeState::Running)).unwrap();
     assert_eq!(input("GC"), None);
     install("new", false);
     let valid = input("GC").unwrap()["cni.dev/valid-attachments"].take();

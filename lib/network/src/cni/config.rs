@@ -188,6 +188,14 @@ mod tests {
         }
     }
 
+    #[test]
+    fn windows_line_ends_are_read_and_a_byte_order_mark_is_refused_as_in_libcni() {
+        let text = "{\r\n\"type\": \"a\"\r\n}\r\n";
+        assert_eq!(read_list(json!({}), &[("1.conf", text)]).unwrap().plugin_types(), ["a", "a"]);
+        let refusal = read_list(json!({}), &[("1.conf", &format!("\u{feff}{text}"))]).unwrap_err();
+        assert!(refusal.to_string().contains("byte order mark"), "{refusal}");
+    }
+
     fn read_list(keys: Value, own_files: &[(&str, &str)]) -> io::Result<NetworkConfig> {
         let (dir, mut list) = (tempfile::tempdir().unwrap(), json!({"name": "n", "plugins": [{"type": "a"}]}));
         list.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());

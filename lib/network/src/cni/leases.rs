@@ -39,7 +39,7 @@ pub(super) fn bridges() -> impl Iterator<Item = String> {
     names_in(Path::new(LEASE_DIR)).filter(|name| is_bridge_name(name))
 }
 
-fn names_in(dir: &Path) -> impl Iterator<Item = String> + use<> {
+pub(super) fn names_in(dir: &Path) -> impl Iterator<Item = String> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
 }
 

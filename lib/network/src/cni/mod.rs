@@ -7,14 +7,15 @@
 //! - `pod_network`: what a node asks of its runtime; `pod_cidr`: the choice of network.
 //! - `config`: the operator's configuration; `bridge`: mesolet's own network; `mtu`: its MTU.
 //! - `plugins`: running plugins; `attachment`: adding a sandbox to a network, and the record from which that is undone.
-//! - `health`: `STATUS` and `GC`. `leases`: which nodes use a bridge; `orphans`: removing one that none uses.
+//! - `status`, `gc`: the calls of CNI 1.1 about a whole network.
+//! - `leases`: which nodes use a bridge; `orphans`: removing one that none uses.
 //! - `pod_annotations`: what plugins are told from a pod's annotations.
 
 pub mod attachment;
 mod bridge;
 pub mod config;
 mod error;
-pub mod health;
+pub mod gc;
 mod leases;
 mod mtu;
 pub mod orphans;
@@ -22,6 +23,7 @@ mod plugins;
 mod pod_annotations;
 mod pod_cidr;
 mod pod_network;
+mod status;
 
 use std::path::Path;
 
@@ -31,7 +33,8 @@ pub use self::bridge::Bridge;
 pub use self::error::Error;
 pub use self::leases::{bridge_name, is_bridge_name};
 pub use self::pod_cidr::PodCidr;
-pub use self::pod_network::{NodeState, PodNetwork};
+pub use self::pod_network::{NetworkProblem, NodeState, PodNetwork};
+pub use self::status::status;
 
 /// Refuses flags that cannot work, and warns of flags that have no effect.
 pub fn validate(options: &NetworkOptions) -> Result<(), Error> {

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::config::{self, NetworkConfig};
 use super::error::{Error, Result};
-use super::{Bridge, NodeState, leases, orphans};
+use super::{Bridge, NetworkProblem, NodeState, leases, orphans};
 
 /// How long a sandbox waits for the pod CIDR before it fails, so that the pod gets an event with the reason.
 const WAIT_FOR_CIDR: Duration = Duration::from_secs(10);
@@ -48,6 +48,14 @@ impl PodCidr {
             (Some(PodNetworkMode::Mesolet), Some(file)) => Err(Error::ForeignConfig(file)),
             (Some(PodNetworkMode::Cni), None) => Err(Error::NotInstalled(conf_dir.to_owned())),
             (_, file) => Ok(file.is_some()),
+        }
+    }
+
+    /// What an error of [`Self::uses_installed`], or of the operator's network, means for the Node.
+    pub fn problem(&self, error: &Error) -> NetworkProblem {
+        match self.mode() {
+            Some(PodNetworkMode::Mesolet) => NetworkProblem::Conflict(error.to_string()),
+            _ => NetworkProblem::NotReady(error.to_string()),
         }
     }
 

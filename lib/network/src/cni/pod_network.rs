@@ -10,6 +10,22 @@ pub enum NodeState {
     Ended,
 }
 
+/// Why a new pod could not be connected.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NetworkProblem {
+    /// The operator's network does not work, so the Node is not ready.
+    NotReady(String),
+    /// The agent's CNI files contradict `--pod-network mesolet`. Running pods are unaffected, so the Node stays ready,
+    /// and has the condition `NetworkUnavailable`, which keeps only new pods away.
+    Conflict(String),
+}
+
+impl NetworkProblem {
+    pub const CONFLICT_CONDITION: &str = "NetworkUnavailable";
+    /// It tells mesolet's condition from that of a CNI network or a cloud.
+    pub const CONFLICT_REASON: &str = "ConflictingCNIConfiguration";
+}
+
 /// Whatever connects a node's pods: in practice, the container runtime.
 #[async_trait]
 pub trait PodNetwork: Send + Sync {
@@ -22,7 +38,7 @@ pub trait PodNetwork: Send + Sync {
     fn bridge_cidr(&self) -> Option<IpNet>;
 
     /// Why a new pod could not be connected, or `None` if it could. An error means that it is not known.
-    async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>>;
+    async fn network_problem(&self) -> Result<Option<NetworkProblem>, Box<dyn std::error::Error + Send + Sync>>;
 
     /// Removes what no pod uses any more. It is cheap when there is nothing, so it may be called often.
     async fn collect_network_garbage(&self, node: NodeState) -> Result<(), Box<dyn std::error::Error + Send + Sync>>;

@@ -23,7 +23,7 @@ use async_trait::async_trait;
 use ipnet::IpNet;
 use mesolet_config::{PodNetworkMode, RuntimeKind, RuntimeOptions};
 use mesolet_daemon::http::cause;
-use mesolet_network::cni::{self, NodeState, PodCidr, PodNetwork};
+use mesolet_network::cni::{self, NetworkProblem, NodeState, PodCidr, PodNetwork};
 use mesolet_pod::Bytes;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -305,14 +305,15 @@ impl PodNetwork for Cri {
         self.pod_cidr.bridge_cidr(&self.info.cni_conf_dir)
     }
 
-    async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
+    async fn network_problem(&self) -> Result<Option<NetworkProblem>, Box<dyn std::error::Error + Send + Sync>> {
         let Some(mode) = self.pod_cidr.mode() else { return Ok(None) };
         let runtime_error = match mode {
             // The runtime has no network until the first pod installs the bridge.
             PodNetworkMode::Mesolet => None,
             PodNetworkMode::Cni => self.installed_network_problem(&DaemonStatus::read(&self.connection).await?),
         };
-        Ok(self.pod_cidr.uses_installed(&self.info.cni_conf_dir).err().map(|error| error.to_string()).or(runtime_error))
+        let file_error = self.pod_cidr.uses_installed(&self.info.cni_conf_dir).err();
+        Ok(file_error.map(|error| self.pod_cidr.problem(&error)).or(runtime_error.map(NetworkProblem::NotReady)))
     }
 
     async fn collect_network_garbage(&self, node: NodeState) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {

@@ -31,9 +31,9 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use bollard::models::SystemInfoCgroupDriverEnum;
 use ipnet::IpNet;
-use mesolet_config::{RuntimeKind, RuntimeOptions};
-use mesolet_network::cni::health::{self, GarbageCollection};
-use mesolet_network::cni::{NodeState, PodCidr, PodNetwork};
+use mesolet_config::{PodNetworkMode, RuntimeKind, RuntimeOptions};
+use mesolet_network::cni::gc::GarbageCollection;
+use mesolet_network::cni::{NetworkProblem, NodeState, PodCidr, PodNetwork};
 
 pub(crate) use self::client::connect;
 use crate::deadline::{DEADLINE, with_deadline};
@@ -140,14 +140,14 @@ impl PodNetwork for Docker {
         self.cni.as_ref()?.bridge_cidr(&self.info.cni_conf_dir)
     }
 
-    async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
+    async fn network_problem(&self) -> Result<Option<NetworkProblem>, Box<dyn std::error::Error + Send + Sync>> {
         let Some(cni) = &self.cni else { return Ok(None) };
         let RuntimeInfo { cni_conf_dir, cni_bin_dirs, .. } = &self.info;
         let status = match cni.uses_installed(cni_conf_dir) {
-            Ok(true) => health::status(cni_conf_dir, cni_bin_dirs).await,
+            Ok(true) => mesolet_network::cni::status(cni_conf_dir, cni_bin_dirs).await,
             other => other.map(drop),
         };
-        Ok(status.err().map(|error| error.to_string()))
+        Ok(status.err().map(|error| cni.problem(&error)))
     }
 
     async fn collect_network_garbage(&self, node: NodeState) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
@@ -156,7 +156,8 @@ impl PodNetwork for Docker {
         // A file of the bridge is a CRI runtime's.
         cni.remove_orphans(node, cni_conf_dir, async { false }).await?;
         let is_due = self.last_cni_gc.lock().is_none_or(|time| time.elapsed() >= CNI_GC_PERIOD);
-        if is_due && cni.uses_installed(cni_conf_dir).is_ok_and(|is_used| is_used) {
+        // Without the flag, the network is whichever file comes first, and may be another program's.
+        if is_due && cni.mode() == Some(PodNetworkMode::Cni) {
             *self.last_cni_gc.lock() = Some(Instant::now());
             if let Some(gc) = GarbageCollection::begin(cni_conf_dir, cni_bin_dirs).await? {
                 // Every container, since other nodes on this Docker have their sandboxes on the same network.

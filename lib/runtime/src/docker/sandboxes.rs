@@ -5,7 +5,7 @@ use std::path::Path;
 use bollard::models::ContainerInspectResponse;
 use bollard::query_parameters::CreateContainerOptions;
 use futures::future::try_join_all;
-use mesolet_network::cni::{attachment, health};
+use mesolet_network::cni::{attachment, gc};
 use mesolet_network::host_ports::{self, CLAIM_KEY};
 
 use super::client::{from_api, is_not_found};
@@ -49,7 +49,7 @@ impl Docker {
                 let SandboxSpec { pod, uid, annotations, state_dir, .. } = spec;
                 let sandbox =
                     attachment::Sandbox { id: &id.0, pid, pod, uid, ports: spec.host_ports(), annotations, state_dir };
-                let _no_gc = health::exclude_gc(&self.info.cni_conf_dir).await;
+                let _no_gc = gc::exclude(&self.info.cni_conf_dir).await;
                 attachment::attach(network, &self.info.cni_bin_dirs, sandbox).await?;
             }
             self.sandbox_status(&id, &details)
@@ -57,7 +57,7 @@ impl Docker {
         let outcome = start.await;
         if let Err(Error::Failed(_)) = outcome {
             // A plugin that could not add the pod often cannot delete it either, and the container must go anyway.
-            let _no_gc = health::exclude_gc(&self.info.cni_conf_dir).await;
+            let _no_gc = gc::exclude(&self.info.cni_conf_dir).await;
             let detached = attachment::detach(&spec.state_dir, &id.0, None).await;
             self.attached.lock().remove(&id);
             if let Err(error) = detached.map_err(Error::from).and(self.remove(&id.0).await) {
@@ -125,7 +125,7 @@ impl Docker {
             None => self.attached.lock().get(id).cloned(),
         };
         if let Some(dir) = dir {
-            let _no_gc = health::exclude_gc(&self.info.cni_conf_dir).await;
+            let _no_gc = gc::exclude(&self.info.cni_conf_dir).await;
             attachment::detach(&dir, &id.0, details.and_then(running_pid)).await?;
             self.attached.lock().remove(id);
         }

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use ipnet::IpNet;
-use mesolet_network::cni::{NodeState, PodNetwork};
+use mesolet_network::cni::{NetworkProblem, NodeState, PodNetwork};
 use mesolet_pod::Bytes;
 use tokio_stream::wrappers::BroadcastStream;
 
@@ -208,7 +208,7 @@ impl PodNetwork for FakeRuntime {
         None
     }
 
-    async fn network_problem(&self) -> Result<Option<String>, Box<dyn std::error::Error + Send + Sync>> {
+    async fn network_problem(&self) -> Result<Option<NetworkProblem>, Box<dyn std::error::Error + Send + Sync>> {
         Ok(None)
     }
 

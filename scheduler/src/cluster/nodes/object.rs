@@ -7,6 +7,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use mesolet_contract::annotations::{AGENT_ID, EXECUTOR_ID, RESTART_CORDON, RESTART_EXECUTOR, RESTART_PING};
+use mesolet_network::cni::NetworkProblem;
 use mesolet_placement::ATTRIBUTE_PREFIX;
 use mesolet_pod::admission::allocatable_patch;
 use mesolet_pod::{Bytes, Mebibytes, Millicpus, standard_node_labels};
@@ -42,6 +43,7 @@ pub(crate) struct ObservedNode {
     pub(super) address: Option<IpAddr>,
     /// The API server puts the taint on every new Node, and the node lifecycle controller removes it.
     pub(crate) has_not_ready_taint: bool,
+    has_network_conflict: bool,
     pub(crate) settings: NodeSettings,
     ready_condition: ReadyCondition,
     /// What `status.allocatable` needs to have the extended resources of the capacity.
@@ -99,6 +101,7 @@ impl ObservedNode {
         let annotation = |key| node.metadata.annotations.as_ref()?.get(key);
         let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
         let mut addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
         Box::new(Self {
             node: Arc::new(mesolet_placement::Node::from_api(node)),
             uid: node.metadata.uid.clone(),
@@ -106,6 +109,7 @@ impl ObservedNode {
             address: addresses.find(|it| it.type_ == "InternalIP").and_then(|it| it.address.parse().ok()),
             deleting: node.metadata.deletion_timestamp.is_some(),
             has_not_ready_taint: taints.any(|taint| taint.key == "node.kubernetes.io/not-ready"),
+            has_network_conflict: conditions.any(|it| it.reason.as_deref() == Some(NetworkProblem::CONFLICT_REASON)),
             ready_condition: ReadyCondition::of(node),
             allocatable_patch: allocatable_patch(node),
             settings: settings(node),
@@ -195,8 +199,14 @@ impl ObservedNode {
             // The kubelet may report at any moment, and its status must stay.
             metadata["resourceVersion"] = json!(self.version);
         }
-        (self.ready_condition != wanted)
-            .then(|| json!({"metadata": metadata, "status": status_without_kubelet(info, max_pods)}))
+        (self.ready_condition != wanted).then(|| {
+            let mut status = status_without_kubelet(info, max_pods);
+            // Its taint would keep away the pod that starts the next kubelet, which alone could clear it.
+            if let Some(conditions) = status["conditions"].as_array_mut().filter(|_| self.has_network_conflict) {
+                conditions.push(false_without_kubelet(NetworkProblem::CONFLICT_CONDITION));
+            }
+            json!({"metadata": metadata, "status": status})
+        })
     }
 }
 
@@ -293,8 +303,7 @@ fn status_without_kubelet(info: &AgentDescription, max_pods: u64) -> Value {
     };
     let condition =
         |kind, status, reason, message| json!({"type": kind, "status": status, "reason": reason, "message": message});
-    let mut conditions =
-        PRESSURE_CONDITIONS.map(|kind| condition(kind, "False", IDLE_REASON, NO_KUBELET_MESSAGE)).to_vec();
+    let mut conditions = PRESSURE_CONDITIONS.map(false_without_kubelet).to_vec();
     conditions.push(match &info.not_ready {
         Some(NotReady { reason, message }) => condition("Ready", "False", reason.as_str(), message.as_str()),
         None => condition("Ready", "True", IDLE_REASON, IDLE_MESSAGE),
@@ -307,6 +316,10 @@ fn status_without_kubelet(info: &AgentDescription, max_pods: u64) -> Value {
         // Mesos may give the last kubelet's port to another framework.
         "daemonEndpoints": {"kubeletEndpoint": {"Port": 0}},
     })
+}
+
+fn false_without_kubelet(kind: &str) -> Value {
+    json!({"type": kind, "status": "False", "reason": IDLE_REASON, "message": NO_KUBELET_MESSAGE})
 }
 
 fn addresses(info: &AgentDescription) -> Vec<Value> {
