@@ -77,7 +77,13 @@ async fn serve(options: &Options, node: LocalNode, sources: sources::Sources) ->
         let (mut network, pods) = (options.network.clone(), &options.runtime.network);
         // With no bridge there is nothing to enforce, and pods need not wait for the API server to learn that.
         network.network_policy &= pods.await_pod_cidr || pods.pod_cidr.is_some();
-        NetworkParts { options: network, proxy_kubeconfig, fetch_dir: None, starts_afresh: false, has_scheduler: false }
+        NetworkParts {
+            options: network,
+            proxy_kubeconfig,
+            fetch_dir: None,
+            undo_earlier_changes: false,
+            has_scheduler: false,
+        }
     });
     let name = node.name.clone();
     let start = async {

@@ -46,7 +46,7 @@ pub struct NetworkParts {
     /// The directory in which to look for a kube-proxy binary that the caller has fetched.
     pub fetch_dir: Option<PathBuf>,
     /// Whether to undo an earlier incarnation's changes to the machine first.
-    pub starts_afresh: bool,
+    pub undo_earlier_changes: bool,
     /// Whether a mesolet scheduler publishes the cluster's pods.
     pub has_scheduler: bool,
 }
@@ -77,7 +77,7 @@ impl NodeBuilder {
             services.spawn(server::serve(kubelet.server.clone(), listener, tls, api.clone()));
         }
         if let Some((parts, api, gate)) = network {
-            let NetworkParts { options, proxy_kubeconfig, fetch_dir, starts_afresh, has_scheduler } = parts;
+            let NetworkParts { options, proxy_kubeconfig, fetch_dir, undo_earlier_changes, has_scheduler } = parts;
             let (former_pod_cidrs, ranges) = watch::channel(Vec::new());
             let deps = kubelet.deps.clone();
             let (node, runtime) = (deps.node.clone(), deps.runtime.clone());
@@ -95,7 +95,7 @@ impl NodeBuilder {
                 api,
                 proxy_kubeconfig,
                 former_pod_cidrs,
-                starts_afresh,
+                undo_earlier_changes,
                 has_scheduler,
                 gate,
                 protection: self.protection,

@@ -33,6 +33,8 @@ pub(super) struct ObservedMachine {
     pub runtime: Result<ObservedRuntime, CollectError>,
     pub iptables: bool,
     pub nft: bool,
+    /// Why nft or the kernel refuses the pod firewall's rules. Only root can find that out.
+    pub firewall_error: Option<String>,
     /// Whether these modules of the kernel are loaded, or can be.
     pub bridge_netfilter: bool,
     pub vxlan: bool,

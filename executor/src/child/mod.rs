@@ -18,6 +18,7 @@ use std::time::{Duration, SystemTime};
 
 use embedded::{EmbeddedKubelet, KubeletEvent};
 use load_balancers::Forwarding;
+use mesolet_config::PodNetworkMode;
 use mesolet_contract::extra;
 use mesolet_contract::identity::{CertificateResponse, NodeNames};
 use mesolet_contract::service::{self, ServicePorts};
@@ -131,6 +132,12 @@ pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover:
 
 /// Fails an upgrade that would make the Node not ready, and so have its pods evicted. The previous program carries on.
 async fn check_pod_network(options: &ExecutorOptions) -> Result<(), Error> {
+    let has_bridge =
+        options.api_server.is_some() && options.runtime.network.cluster_mode() == Some(PodNetworkMode::Mesolet);
+    let enforces_policies = has_bridge && options.network.network_policy;
+    if enforces_policies || options.mesos_access.close_mesos {
+        mesolet_network::check_firewall_support(enforces_policies).await.map_err(Error::Trial)?;
+    }
     let Some(mode) = options.runtime.network.pod_network else { return Ok(()) };
     let conf_dir = match tokio::time::timeout(RUNTIME_TIMEOUT, mesolet_runtime::connect(&options.runtime)).await {
         Ok(Ok(runtime)) => runtime.info().cni_conf_dir.clone(),

@@ -28,7 +28,8 @@ impl CurrentSettings {
         self.mesos_endpoints.subscribe()
     }
 
-    /// Ignores all but a newer generation, and the current one's endpoints. An unknown name may come from a newer scheduler, so it only warns.
+    /// Takes the settings of a newer generation, and the endpoints of the current one too. An unknown name may come from
+    /// a newer scheduler, so it only warns.
     pub(super) fn apply(&mut self, received: &EncodedKubeletConfig) -> Result<(), InvalidSetting> {
         match &mut self.applied {
             Some(applied) if applied.generation > received.generation => return Ok(()),

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use mesolet_config::{NodeOptions, PodNetworkMode};
+use mesolet_config::NodeOptions;
 use mesolet_contract::{EncodedKubeletConfig, ExecutorOptions, StatusUpdate, mesos_access};
 use mesolet_kubelet::{Crashes, LocalNode, MachineInfo};
 use mesolet_network::protected::Protection;
@@ -77,8 +77,7 @@ impl Child {
         // pods.
         let unreadable = unrecoverable.first().map(|id| format!("it cannot read the checkpoint of {id}"));
         if handover.upgrade.as_ref().is_some_and(UpgradeAttempt::is_trial)
-            && let Some(cause) =
-                fatal_error.clone().or(settings_error.clone()).or(unreadable).or_else(|| missing_nft(options))
+            && let Some(cause) = fatal_error.clone().or(settings_error.clone()).or(unreadable)
         {
             return Err(Error::Trial(cause));
         }
@@ -197,15 +196,6 @@ fn protection(options: &ExecutorOptions, environment: &Environment, settings: &C
         label: mesos_access::LABEL,
         namespaces: options.mesos_access.mesos_access_namespaces.clone(),
     })
-}
-
-/// Without it the node would start no pod, and would not be ready.
-fn missing_nft(options: &ExecutorOptions) -> Option<String> {
-    let has_bridge =
-        options.api_server.is_some() && options.runtime.network.cluster_mode() == Some(PodNetworkMode::Mesolet);
-    let is_needed = options.mesos_access.close_mesos || (has_bridge && options.network.network_policy);
-    let cause = "the program nft is not installed; install the package nftables";
-    (is_needed && mesolet_network::find_program("nft").is_none()).then(|| cause.to_owned())
 }
 
 fn open_node(options: &ExecutorOptions, environment: &Environment) -> std::io::Result<LocalNode> {

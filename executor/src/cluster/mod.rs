@@ -64,7 +64,7 @@ pub(crate) fn open(
         options: options.network.clone(),
         proxy_kubeconfig,
         fetch_dir: Some(sandbox),
-        starts_afresh: is_first_child,
+        undo_earlier_changes: is_first_child,
         has_scheduler: true,
     };
     let inputs = ClusterInputs { api, tls: identity.tls.subscribe(), network };

@@ -3,12 +3,12 @@
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use mesolet_config::KubeletConfig;
-use mesolet_network::PodGate;
+use mesolet_network::{PodGate, PoliciesSynced};
 use mesolet_pod::{PodBundle, PodExt};
 use mesolet_podsource::Source;
 use mesolet_runtime::{ContainerId, Runtime};
@@ -64,8 +64,7 @@ pub(crate) struct ActionContext {
     pub(super) ips: Vec<IpAddr>,
     /// A container has run in the current sandbox.
     pub(super) sandbox_has_containers: bool,
-    /// Set once the firewall has had every policy that is older than the pod.
-    pub(super) policies_synced: Arc<OnceLock<()>>,
+    pub(super) policies_synced: PoliciesSynced,
     pub(super) prepared: Arc<Mutex<Prepared>>,
     /// Why the last checkpoint could not be saved. No container starts while this is set.
     pub(super) checkpoint_error: Option<Arc<std::io::Error>>,
@@ -97,7 +96,7 @@ impl ActionContext {
             pod_for_cgroup: None,
             ips: Vec::new(),
             sandbox_has_containers: false,
-            policies_synced: Arc::default(),
+            policies_synced: <_>::default(),
             prepared: Arc::default(),
             checkpoint_error: None,
             stopping: CancellationToken::new(),

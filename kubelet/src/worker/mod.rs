@@ -195,7 +195,8 @@ impl Worker {
         let (context, is_connected) = (&self.context, self.planner.has_ready_sandbox() && !self.context.ips.is_empty());
         let Some(gate) = context.gate() else { return };
         let (pod, has_containers) = (context.bundle.pod().clone(), context.sandbox_has_containers);
-        let pod = is_connected.then(|| LocalPod { pod, addresses: context.ips.clone(), has_containers });
+        let (addresses, policies_synced) = (context.ips.clone(), context.policies_synced.clone());
+        let pod = is_connected.then_some(LocalPod { pod, addresses, has_containers, policies_synced });
         gate.set_pod(context.bundle.uid(), pod.filter(|_| self.planner.stage < Stage::Released));
     }
 

@@ -34,9 +34,9 @@ struct Port {
     binding: Option<Binding>,
 }
 
-/// The ports of one bridge.
 pub(crate) struct BridgePorts {
-    bridge: String,
+    /// `None` for all of the machine's bridges.
+    bridge: Option<String>,
     /// The index of the bridge, once it passes its traffic to the firewall.
     prepared: Option<u32>,
     /// By index.
@@ -47,7 +47,12 @@ pub(crate) struct BridgePorts {
 
 impl BridgePorts {
     pub(crate) fn new(bridge: String) -> Self {
-        Self { bridge, prepared: None, ports: BTreeMap::new(), inherited: None }
+        Self { bridge: Some(bridge), prepared: None, ports: BTreeMap::new(), inherited: None }
+    }
+
+    /// For pods on another network. Its bridges are shared, so a port that no pod has had is never listed.
+    pub(crate) fn of_any_bridge() -> Self {
+        Self { bridge: None, prepared: None, ports: BTreeMap::new(), inherited: Some(BTreeSet::new()) }
     }
 
     /// Binds the ports of the pods that have `addresses`. A port stays bound for as long as it exists, since its
@@ -76,7 +81,7 @@ impl BridgePorts {
             let Some(peer) = port.peer else { continue };
             claims.insert(index, ignore_gone(read_peer(&netlink, peer, addresses).await)?.unwrap_or_default());
         }
-        while let Some((index, binding)) = self.next_believable(&claims) {
+        while let Some((index, binding)) = self.next_trusted_claim(&claims) {
             claims.remove(&index);
             // The link of the address's last holder may linger.
             let holders =
@@ -94,9 +99,9 @@ impl BridgePorts {
         Ok(())
     }
 
-    /// A new port is believed, the newest last. An inherited one, of a pod from before ports were bound, is believed
-    /// only about an address that no other port has or claims.
-    fn next_believable(&self, claims: &BTreeMap<u32, Vec<Binding>>) -> Option<(u32, Binding)> {
+    /// The claim of a new port is trusted, and the newest port comes last. An inherited port may have a running container
+    /// that has changed its addresses, so it is trusted only with an address that no other port has or claims.
+    fn next_trusted_claim(&self, claims: &BTreeMap<u32, Vec<Binding>>) -> Option<(u32, Binding)> {
         let all = || claims.iter().flat_map(|(&index, claimed)| claimed.iter().map(move |&binding| (index, binding)));
         let is_undisputed = |&(index, binding): &(u32, Binding)| {
             let others = all().filter(|&(other, _)| other != index).map(|(_, binding)| binding);
@@ -105,21 +110,29 @@ impl BridgePorts {
         all().find(|&(index, _)| !self.is_inherited(index)).or_else(|| all().find(is_undisputed))
     }
 
+    /// Returns the bridge's index, or `None` if it does not exist.
+    async fn prepare(&mut self, netlink: &Handle, name: &str) -> io::Result<Option<u32>> {
+        let link = ignore_gone(netlink.link().get().match_name(name).execute().try_next().await)?;
+        let index = link.flatten().map(|link| link.header.index);
+        if let Some(index) = index.filter(|_| index != self.prepared) {
+            // Unlike the sysctls, these do not depend on what another program on the machine wants.
+            let message = LinkBridge::new(name).index(index).nf_call_iptables(true).nf_call_ip6tables(true);
+            ignore_gone(netlink.link().change(message.build()).execute().await)?;
+        }
+        self.prepared = index;
+        Ok(index)
+    }
+
     async fn list(&mut self, netlink: &Handle) -> io::Result<()> {
-        let bridge = ignore_gone(netlink.link().get().match_name(&self.bridge).execute().try_next().await)?;
-        let Some(bridge) = bridge.flatten().map(|link| link.header.index) else {
+        if let Some(name) = self.bridge.clone()
+            && self.prepare(netlink, &name).await?.is_none()
+        {
             self.ports.clear();
             return Ok(());
-        };
-        if self.prepared != Some(bridge) {
-            // Unlike the sysctls, these do not depend on what another program on the machine wants.
-            let message = LinkBridge::new(&self.bridge).index(bridge).nf_call_iptables(true).nf_call_ip6tables(true);
-            ignore_gone(netlink.link().change(message.build()).execute().await)?;
-            self.prepared = Some(bridge);
         }
-        let mut request = netlink.link().get();
-        let filters = [LinkAttribute::Controller(bridge), LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])];
-        request.message_mut().attributes.extend(filters);
+        let (bridge, mut request) = (self.prepared, netlink.link().get());
+        let skip_stats = LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]);
+        request.message_mut().attributes.extend(bridge.map(LinkAttribute::Controller).into_iter().chain([skip_stats]));
         let listed = request.execute().try_filter_map(|link| std::future::ready(Ok(decode(link, bridge))));
         let mut ports: BTreeMap<u32, Port> = ignore_gone(listed.try_collect().await)?.unwrap_or_default();
         // Older kernels may skip a link if another is removed during the listing.
@@ -133,14 +146,14 @@ impl BridgePorts {
     }
 }
 
-/// Without it, traffic between two pods on a bridge passes no policy.
-pub(crate) async fn has_bridge_netfilter() -> bool {
+/// Returns whether the kernel has `br_netfilter` now. Without it, traffic between two pods on a bridge passes no policy.
+pub(crate) async fn load_bridge_netfilter() -> bool {
     let is_loaded = || std::path::Path::new("/proc/sys/net/bridge").exists();
     is_loaded() || (crate::programs::run("modprobe", &["br_netfilter"], "").await.is_ok() && is_loaded())
 }
 
-/// `None` unless the link is a port of `bridge`.
-fn decode(link: LinkMessage, bridge: u32) -> Option<(u32, Port)> {
+/// `None` unless the link is a port of `bridge`, or of any bridge if that is `None`.
+fn decode(link: LinkMessage, bridge: Option<u32>) -> Option<(u32, Port)> {
     let (mut name, mut namespace, mut peer, mut binding, mut is_port) = (None, None, None, None, false);
     for attribute in link.attributes {
         match attribute {
@@ -148,7 +161,7 @@ fn decode(link: LinkMessage, bridge: u32) -> Option<(u32, Port)> {
             LinkAttribute::LinkNetNsId(id) => namespace = Some(id),
             LinkAttribute::Link(index) => peer = Some(index),
             LinkAttribute::IfAlias(text) => binding = parse_alias(&text),
-            LinkAttribute::Controller(index) => is_port = index == bridge,
+            LinkAttribute::Controller(index) => is_port = bridge.is_none_or(|bridge| index == bridge),
             _ => {}
         }
     }

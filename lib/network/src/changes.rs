@@ -40,6 +40,11 @@ impl Changes {
         (changes.version == VERSION).then_some(changes)
     }
 
+    /// The bridge's latest range.
+    pub(crate) fn pod_cidr(&self) -> Option<IpNet> {
+        self.ranges.last().copied().or(self.peering.map(|(_, pods)| pods))
+    }
+
     /// Records the bridge's range, and returns its earlier ones, in which pods may still have addresses.
     pub(crate) fn set_pod_cidr(&mut self, range: IpNet) -> Vec<IpNet> {
         let mut former = std::mem::take(&mut self.ranges);

@@ -10,7 +10,9 @@ use std::net::{IpAddr, SocketAddr};
 use netlink_packet_netfilter::conntrack::ConntrackAttribute::{self, CtaTupleOrig, CtaTupleReply};
 use netlink_packet_netfilter::conntrack::{ConntrackMessage, IPTuple, ProtoTuple, Tuple};
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
-use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla};
+use rtnetlink::packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload, Nla,
+};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket};
 
@@ -21,11 +23,11 @@ const IDENTIFYING_ATTRIBUTES: [u16; 2] = [12, 18];
 pub(crate) struct Flow {
     /// The IP protocol's number.
     pub(crate) protocol: u8,
-    pub(crate) original: Direction,
-    pub(crate) reply: Direction,
+    pub(crate) original: Ends,
+    pub(crate) reply: Ends,
 }
 
-pub(crate) struct Direction {
+pub(crate) struct Ends {
     pub(crate) source: SocketAddr,
     pub(crate) destination: SocketAddr,
 }
@@ -35,7 +37,7 @@ pub(crate) async fn forget(addresses: &BTreeSet<IpAddr>) -> io::Result<()> {
     if addresses.is_empty() {
         return Ok(());
     }
-    let is_involved = |way: &Direction| [way.source, way.destination].iter().any(|end| addresses.contains(&end.ip()));
+    let is_involved = |way: &Ends| [way.source, way.destination].iter().any(|end| addresses.contains(&end.ip()));
     delete(|flow| is_involved(&flow.original) || is_involved(&flow.reply)).await
 }
 
@@ -73,7 +75,7 @@ fn decode(connection: &[ConntrackAttribute]) -> Option<Flow> {
     Some(Flow { protocol, original, reply })
 }
 
-fn decode_tuple(tuple: &[Tuple]) -> Option<(u8, Direction)> {
+fn decode_tuple(tuple: &[Tuple]) -> Option<(u8, Ends)> {
     let (mut protocol, mut from, mut to) = (0, (None, 0), (None, 0));
     for part in tuple {
         match part {
@@ -91,7 +93,7 @@ fn decode_tuple(tuple: &[Tuple]) -> Option<(u8, Direction)> {
             _ => {}
         }
     }
-    Some((protocol, Direction { source: (from.0?, from.1).into(), destination: (to.0?, to.1).into() }))
+    Some((protocol, Ends { source: (from.0?, from.1).into(), destination: (to.0?, to.1).into() }))
 }
 
 async fn send(
@@ -113,8 +115,11 @@ async fn receive(socket: &TokioSocket) -> io::Result<(Vec<Vec<ConntrackAttribute
     let (bytes, _) = socket.recv_from_full().await?;
     let (mut rest, mut connections) = (&bytes[..], Vec::new());
     while !rest.is_empty() {
-        let message = NetlinkMessage::<NetfilterMessage>::deserialize(rest).map_err(io::Error::other)?;
-        rest = rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+        let length = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?.length() as usize;
+        let message = NetlinkMessage::<NetfilterMessage>::deserialize(rest);
+        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        // Otherwise one connection of another program, with an attribute that is new to the parser, would stop all pods.
+        let Ok(message) = message else { continue };
         match message.payload {
             NetlinkPayload::InnerMessage(message) => {
                 if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(connection)) = message.inner {

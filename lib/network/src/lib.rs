@@ -37,7 +37,6 @@ pub mod host_ports;
 mod iptables;
 pub mod load_balancer;
 mod location;
-#[allow(dead_code, unused_imports)]
 mod nft;
 mod node;
 mod peering;
@@ -54,7 +53,7 @@ mod test_bridge;
 
 pub use announcement::PEER_ANNOTATION;
 pub use changes::clean_up;
-pub use firewall::{LocalPod, NotOpen, PodGate, remove_firewall};
+pub use firewall::{LocalPod, NotCovered, PodGate, PoliciesSynced, check_firewall_support, remove_firewall};
 pub use node::{NodeNetwork, run, run_firewall_alone};
 pub use peering::keep_routes;
 pub use programs::{

@@ -30,6 +30,8 @@ use crate::protected::Protection;
 use crate::proxy::Proxy;
 use crate::readiness::Readiness;
 
+/// The key in [`Readiness`].
+const PART: &str = "pod CIDR";
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
 /// What [`run`] needs.
@@ -55,12 +57,12 @@ pub struct NodeNetwork {
     /// Whether a mesolet scheduler publishes the cluster's pods, which policies need in order to select them.
     pub has_scheduler: bool,
     /// No pod of the node runs yet, so whatever `state_dir` records was left by an earlier executor.
-    pub starts_afresh: bool,
+    pub undo_earlier_changes: bool,
 }
 
 /// Dropping the future stops kube-proxy, and leaves routes and rules as they are.
 pub async fn run(node: NodeNetwork) -> Infallible {
-    if node.starts_afresh {
+    if node.undo_earlier_changes {
         crate::changes::undo(&node.state_dir).await;
     }
     let pods = watch::Sender::new(PodLocation::Unknown);
@@ -87,7 +89,7 @@ pub async fn run_firewall_alone(
     firewall::run(FirewallInputs { gate, tag, state_dir, readiness, location, cluster: None, protection }).await
 }
 
-fn node_tag(node_name: &str, state_dir: &Path) -> u16 {
+pub(crate) fn node_tag(node_name: &str, state_dir: &Path) -> u16 {
     owner_tag(&format!("{node_name} {}", state_dir.display()))
 }
 
@@ -132,9 +134,17 @@ async fn follow_pod_cidr(node: &NodeNetwork, pods: &watch::Sender<PodLocation>) 
         }
         let found = match range {
             None => continue,
-            Some(None) => Some(PodLocation::Elsewhere),
+            // A Node that was created again has no range at first, and one with `--pod-cidr` may never get any. Pods
+            // that are on the bridge must keep their rules.
+            Some(None) => {
+                let recorded = || Changes::read(&node.state_dir)?.pod_cidr();
+                Some(node.runtime.bridge_cidr().or_else(recorded).map_or(PodLocation::Elsewhere, PodLocation::OnBridge))
+            }
             Some(Some(cidr)) => {
                 let bridged = node.runtime.set_pod_cidr(cidr).await;
+                // One failure may be a restart of the runtime.
+                let lasting = bridged.as_ref().err().filter(|_| wait == RETRY_PERIOD);
+                node.readiness.set(PART, lasting.map(|error| format!("cannot put pods on {cidr}: {error}")));
                 let bridged = errors.check(format_args!("cannot put pods on {cidr}"), bridged);
                 bridged.map(|bridged| if bridged { PodLocation::OnBridge(cidr) } else { PodLocation::Elsewhere })
             }
@@ -181,7 +191,7 @@ async fn run_proxy_and_peering(node: &NodeNetwork, mut pods: watch::Receiver<Pod
 }
 
 async fn maintain_peering(node: &NodeNetwork, kubeconfig: &Path, own_pods: IpNet) -> Infallible {
-    let tag = owner_tag(&format!("{} {}", node.node_name, node.state_dir.display()));
+    let tag = node_tag(&node.node_name, &node.state_dir);
     let recorded = Changes::read(&node.state_dir).and_then(|changes| changes.peering);
     let mut errors = ErrorLog::default();
     if let Some((tag, pods)) = recorded.filter(|&old| old != (tag, own_pods)) {

@@ -34,9 +34,13 @@ pub(in crate::doctor) async fn node(options: &NodeCheck, mesos: Option<&MesosAcc
     let agent_tls = if mesos.is_some() { agent::tls_by_flags(flags).await } else { agent::tls_by_environment().await };
     let is_noexec = |dir: &&String| statvfs(dir.as_str()).is_ok_and(|it| it.flags().contains(FsFlags::ST_NOEXEC));
     let noexec_work_dir = flags.and_then(|flags| flags.get("work_dir")).filter(is_noexec).cloned();
+    let (user_id, missing_capabilities) = (nix::unistd::geteuid().as_raw(), missing_capabilities());
+    let may_check = user_id == 0 && missing_capabilities.is_empty();
+    let firewall_error = if may_check { mesolet_network::check_firewall_support(false).await.err() } else { None };
     ObservedMachine {
-        user_id: nix::unistd::geteuid().as_raw(),
-        missing_capabilities: missing_capabilities(),
+        user_id,
+        missing_capabilities,
+        firewall_error,
         cgroups: cgroups(),
         systemd: Path::new("/run/systemd/private").exists(),
         runtime,

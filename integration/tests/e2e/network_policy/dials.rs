@@ -78,11 +78,12 @@ impl Dial {
         let node = parties.iter().find(|party| party.endpoint.address == *self.target.ip()).unwrap();
         // The client's own node cannot know what another node will make of that address and port.
         let as_dialled = Connection { server: node.end(), port: self.target.port(), ..real };
-        // On the way to another node, kube-proxy replaces the client's address with that of the NodePort's node.
+        // A NodePort's node gives its own address to a client from elsewhere that it forwards to another node.
+        let is_masqueraded = client.agent != node.agent && server.agent != node.agent;
         let masqueraded = Connection { client: node.end(), ..real };
         model.allows_egress(if client.agent == node.agent { real } else { as_dialled })
             && model.allows_ingress(real)
-            && (server.agent == node.agent || model.allows_ingress(masqueraded))
+            && (!is_masqueraded || model.allows_ingress(masqueraded))
     }
 }
 

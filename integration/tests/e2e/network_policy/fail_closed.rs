@@ -51,7 +51,7 @@ pub(super) struct Churn<'a> {
 }
 
 impl<'a> Churn<'a> {
-    /// A node with no policy has no rules and watches no records. So this first creates, `first_policies` times, a
+    /// A node with no policy watches no records. So this first creates, `first_policies` times, a
     /// pod whose policy is the only one.
     pub(super) fn start(machine: &'a Machine, cluster: &'a Cluster<'a>, api: &'a Api, first_policies: usize) -> Self {
         let mut testbed = Testbed::start(machine, cluster, api);

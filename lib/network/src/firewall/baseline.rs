@@ -17,10 +17,11 @@ use crate::policy::{Namespaces, PodRecord};
 use crate::protected::{Protection, rules};
 use crate::spoofing;
 
-/// The ports of mesolet's bridge.
+/// The pods' ports on mesolet's bridge, or else on whichever bridge their network uses.
 pub(super) struct BoundPorts {
-    pub(super) pod_cidr: IpNet,
-    /// Some pod has no port.
+    /// `None` on another network, where a pod may have no port.
+    pub(super) pod_cidr: Option<IpNet>,
+    /// Some pod on mesolet's bridge has no port.
     pub(super) is_incomplete: bool,
     scanner: BridgePorts,
     ports: Ports,
@@ -29,11 +30,11 @@ pub(super) struct BoundPorts {
 }
 
 impl BoundPorts {
-    pub(super) fn new(pod_cidr: IpNet) -> Self {
+    pub(super) fn new(pod_cidr: Option<IpNet>) -> Self {
         Self {
             pod_cidr,
             is_incomplete: false,
-            scanner: BridgePorts::new(bridge_name(pod_cidr)),
+            scanner: pod_cidr.map_or_else(BridgePorts::of_any_bridge, |it| BridgePorts::new(bridge_name(it))),
             ports: Ports::new(),
             bound: None,
         }
@@ -43,17 +44,27 @@ impl BoundPorts {
     pub(super) async fn bind(&mut self, pods: &LocalPods) -> io::Result<BTreeSet<SandboxNumber>> {
         let mut wanted =
             BTreeMap::from_iter(pods.by_address().into_iter().map(|(address, (number, _))| (address, number)));
-        wanted.retain(|address, _| self.pod_cidr.contains(address));
+        wanted.retain(|address, _| self.pod_cidr.is_none_or(|pod_cidr| pod_cidr.contains(address)));
         if self.bound.as_ref() != Some(&wanted) {
             self.ports = self.scanner.scan(&wanted.keys().copied().collect()).await?;
             let found = BTreeSet::from_iter(self.ports.values().flatten().map(|binding| binding.address));
-            self.is_incomplete = wanted.extract_if(.., |address, _| !found.contains(address)).count() > 0;
+            let is_missing = |address: &IpAddr| self.pod_cidr.is_some() && !found.contains(address);
+            self.is_incomplete = wanted.extract_if(.., |address, _| is_missing(address)).count() > 0;
             self.bound = Some(wanted.clone());
         }
         Ok(wanted.into_values().collect())
     }
 
-    pub(super) fn table(&self, pods: &LocalPods, policies: Option<&Policies>) -> Table {
+    pub(super) fn table(
+        &self,
+        pods: &LocalPods,
+        policies: Option<&Policies>,
+        protected: Option<&rules::Inputs>,
+    ) -> Option<Table> {
+        let Some(pod_cidr) = self.pod_cidr else {
+            let protected = protected.filter(|_| !self.ports.is_empty())?;
+            return Some(spoofing::table_for_other_bridges(&self.ports, protected.all_ports()));
+        };
         let mut isolated = BTreeSet::new();
         if let Some(policies) = policies.filter(|policies| !policies.is_empty()) {
             for (address, (_, local)) in pods.by_address() {
@@ -61,7 +72,7 @@ impl BoundPorts {
                 isolated.extend(policies.values().any(|stored| stored.policy.selects(&record)).then_some(address));
             }
         }
-        spoofing::table(IpFamily::of(self.pod_cidr.addr()), &self.ports, &isolated)
+        Some(spoofing::table(IpFamily::of(pod_cidr.addr()), &self.ports, &isolated))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The firewall's NetworkPolicy table: which local pods are open, and the rules for them.
+//! The firewall's NetworkPolicy table: which local pods it covers, and the rules for them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -12,28 +12,40 @@ use crate::nft::Table;
 use crate::policy::ruleset::{NAMESPACE_LIMITS, RulesetInputs, Size, ruleset};
 use crate::policy::{FAILED_TO_APPLY, PodRecord};
 
-/// The local pods that may send and receive.
-pub(super) type OpenPods = BTreeMap<IpAddr, (SandboxNumber, PodRecord)>;
+/// The local pods that the table has rules for. All other addresses of the bridge are closed.
+pub(super) type CoveredPods = BTreeMap<IpAddr, (SandboxNumber, PodRecord)>;
+
+/// nft has refused the table, so a smaller one stands in for it.
+#[derive(Clone)]
+pub(super) struct Refusal {
+    pub(super) cause: String,
+    /// For each namespace. Those that fit keep their rules.
+    pub(super) limits: Size,
+}
 
 impl PolicySnapshot {
-    /// The local pods that are, or may now be, open.
+    /// The pods in `covered`, and the new ones that may join them because their policies are known.
     ///
-    /// With `awaits_records`, a new pod is opened once the watch has brought its own record. All records come through
-    /// that one watch, in order. So of any two pods, the node of the later one knows both, and a node that still has the
-    /// record of an address's last owner cannot let a connection through by itself.
-    pub(super) fn open_pods(&self, pods: &LocalPods, open: &BTreeSet<SandboxNumber>, awaits_records: bool) -> OpenPods {
+    /// With `awaits_records`, a new pod joins once its own record has come back through the watch. The watch delivers
+    /// records in order, so the node then also knows every older pod. For any connection, the newer pod's node therefore
+    /// has the right labels of both ends, even if the other node still has those of an address's previous owner.
+    pub(super) fn pods_to_cover(
+        &self,
+        pods: &LocalPods,
+        covered: &BTreeSet<SandboxNumber>,
+        awaits_records: bool,
+    ) -> CoveredPods {
         let each = pods.by_address().into_iter().filter_map(|(address, (number, local))| {
             let record = PodRecord::of(&local.pod);
             let is_published = || self.records.get(&address) == Some(&record.clone().within_limit());
-            let is_open = !awaits_records || local.has_containers || open.contains(&number) || is_published();
-            is_open.then_some((address, (number, record)))
+            let joins = || local.policies_synced.get() && (!awaits_records || is_published());
+            (local.has_containers || covered.contains(&number) || joins()).then_some((address, (number, record)))
         });
         each.collect()
     }
 
-    /// Also returns an event for each policy that selects a local pod and has no rules in the table. With an `error`
-    /// from nft, the table only isolates pods.
-    pub(super) fn table(&self, pods: &OpenPods, error: Option<&str>) -> (Table, BTreeSet<Event>) {
+    /// Also returns an event for each policy that selects a local pod and has no rules in the table.
+    pub(super) fn table(&self, pods: &CoveredPods, refusal: Option<&Refusal>) -> (Table, BTreeSet<Event>) {
         let mut stored = Vec::from_iter(self.policies.values());
         stored.sort_by_key(|stored| &stored.created);
         let policies = Vec::from_iter(stored.iter().map(|stored| &stored.policy));
@@ -41,7 +53,7 @@ impl PolicySnapshot {
         let ruleset = ruleset(&RulesetInputs {
             pod_cidr: self.pod_cidr,
             policies: &policies,
-            limits: if error.is_some() { Size::default() } else { NAMESPACE_LIMITS },
+            limits: refusal.map_or(NAMESPACE_LIMITS, |refusal| refusal.limits),
             namespaces: &self.namespaces,
             local_pods: &local_pods,
             records: &self.records,
@@ -51,7 +63,7 @@ impl PolicySnapshot {
             "with the older policies of its namespace it needs more than {rules} rules or {elements} addresses; \
              merge policies, or narrow their peers"
         );
-        let cause = error.unwrap_or(&too_large);
+        let cause = refusal.map_or(&too_large, |refusal| &refusal.cause);
         let relevant = ruleset.refused.iter().filter(|policy| local_pods.values().any(|pod| policy.selects(pod)));
         let events = relevant.filter_map(|policy| {
             let (namespace, name) = (policy.namespace.clone(), policy.name.clone());

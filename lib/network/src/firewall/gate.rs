@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -36,6 +37,17 @@ pub struct LocalPod {
     pub addresses: Vec<IpAddr>,
     /// A container has run in the sandbox, so it has already passed the gate.
     pub has_containers: bool,
+    pub policies_synced: PoliciesSynced,
+}
+
+/// Whether the rules have had every policy that is older than a pod. Clones share it.
+#[derive(Clone, Default)]
+pub struct PoliciesSynced(pub(super) Arc<AtomicBool>);
+
+impl PoliciesSynced {
+    pub(super) fn get(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 /// Counts the sandboxes in the order in which they got their addresses.
@@ -52,11 +64,11 @@ pub(super) struct LocalPods {
 /// What the rules in the kernel cover.
 #[derive(Default, PartialEq)]
 pub(super) struct Applied {
-    pub(super) open: BTreeSet<SandboxNumber>,
+    pub(super) covered: BTreeSet<SandboxNumber>,
     pub(super) policies: AppliedPolicies,
-    /// Why the other sandboxes are not open.
-    pub(super) obstacle: Option<String>,
-    /// A new pod stays closed until the scheduler has published its record.
+    /// Why the other sandboxes are not covered.
+    pub(super) wait_reason: Option<String>,
+    /// A new pod is not covered until the scheduler has published its record.
     pub(super) awaits_records: bool,
     /// The pods that may connect to protected endpoints.
     pub(super) exempt: BTreeSet<IpAddr>,
@@ -72,7 +84,7 @@ pub(super) enum AppliedPolicies {
 
 #[derive(Debug, thiserror::Error)]
 #[error("network is not ready: {0}")]
-pub struct NotOpen(String);
+pub struct NotCovered(String);
 
 impl PodGate {
     /// With a client, the node enforces policies whenever its pods are on mesolet's bridge.
@@ -109,19 +121,19 @@ impl PodGate {
 
     /// Returns once the rules have the namespace's policies as they are now, or later. The watch of policies may lag
     /// behind that of pods, and a policy that was created just before its pod must still cover the first packet.
-    /// Returns false at once if the node enforces no policy.
-    pub async fn sync_policies(&self, namespace: &str) -> Result<bool, NotOpen> {
-        let Some(client) = &self.client else { return Ok(false) };
+    /// Returns at once if that has been done for the pod, or if the node enforces no policy.
+    pub async fn sync_policies(&self, namespace: &str, synced: &PoliciesSynced) -> Result<(), NotCovered> {
+        let Some(client) = self.client.as_ref().filter(|_| !synced.get()) else { return Ok(()) };
         let (api, mut applied) =
             (Api::<NetworkPolicy>::namespaced(client.clone(), namespace), self.applied.subscribe());
         loop {
             let state = applied.wait_for(|applied| applied.policies != AppliedPolicies::Unknown).await;
             if state.is_ok_and(|applied| applied.policies == AppliedPolicies::NotEnforced) {
-                return Ok(false);
+                return Ok(());
             }
             let listed = api.list_metadata(&ListParams::default()).await;
             let listed =
-                listed.map_err(|error| NotOpen(format!("cannot list NetworkPolicies: {}", explain(&error))))?;
+                listed.map_err(|error| NotCovered(format!("cannot list NetworkPolicies: {}", explain(&error))))?;
             let versions = listed.iter().map(|it| (it.name_any(), it.resource_version().unwrap_or_default()));
             let versions = Some(PolicyVersions::from_iter(versions)).filter(|versions| !versions.is_empty());
             let has_them = |applied: &Applied| match &applied.policies {
@@ -129,16 +141,24 @@ impl PodGate {
                 _ => false,
             };
             if timeout(RELIST_AFTER, applied.wait_for(has_them)).await.is_ok() {
-                return Ok(true);
+                synced.0.store(true, Ordering::Relaxed);
+                self.pods.send_if_modified(|pods| {
+                    pods.by_uid.values().any(|(_, it)| Arc::ptr_eq(&it.policies_synced.0, &synced.0))
+                });
+                return Ok(());
             }
         }
     }
 
     /// Returns once the rules cover the pod's current sandbox.
-    pub async fn opened(&self, uid: &PodUid) -> Result<(), NotOpen> {
-        let number = self.pods.borrow().by_uid.get(uid).map(|(number, _)| *number);
-        let number = number.ok_or_else(|| NotOpen("the pod's sandbox has no address".to_owned()))?;
-        _ = self.applied.subscribe().wait_for(|applied| applied.open.contains(&number)).await;
+    pub async fn covered(&self, uid: &PodUid) -> Result<(), NotCovered> {
+        let known = self.pods.borrow().by_uid.get(uid).cloned();
+        let (number, local) = known.ok_or_else(|| NotCovered("the pod's sandbox has no address".to_owned()))?;
+        let needs_sync =
+            |it: &Applied| matches!(it.policies, AppliedPolicies::ByNamespace(_)) && !local.policies_synced.get();
+        _ = self.applied.subscribe().wait_for(|applied| applied.covered.contains(&number) || needs_sync(applied)).await;
+        self.sync_policies(&local.pod.namespace().unwrap_or_default(), &local.policies_synced).await?;
+        _ = self.applied.subscribe().wait_for(|applied| applied.covered.contains(&number)).await;
         Ok(())
     }
 
@@ -147,10 +167,10 @@ impl PodGate {
         self.applied.borrow().exempt.contains(&address)
     }
 
-    /// For a caller that has waited too long.
-    pub fn obstacle(&self) -> NotOpen {
-        let obstacle = self.applied.borrow().obstacle.clone();
-        NotOpen(obstacle.unwrap_or_else(|| "the node's firewall does not cover the pod yet".to_owned()))
+    /// Why a pod is still waiting, for a caller that has timed out.
+    pub fn wait_reason(&self) -> NotCovered {
+        let wait_reason = self.applied.borrow().wait_reason.clone();
+        NotCovered(wait_reason.unwrap_or_else(|| "the node's firewall does not cover the pod yet".to_owned()))
     }
 }
 

@@ -1,14 +1,18 @@
 //! The node's firewall for its pods. One loop makes all of its tables, applies them in one transaction, and only then
-//! lets a new pod start a container. The tables outlive the process, and the next one replaces them once it knows as
-//! much as this one did.
+//! lets a new pod start a container. The tables outlive the process. The next one replaces them only after it has
+//! adopted the running pods and listed the policies.
 //!
 //! - `gate`: the local pods, which the kubelet lists and waits for.
 //! - `view`, `watched_map`: the watches of the API server.
 //! - `update`: one turn of the loop; `enforcer`: the table for NetworkPolicies; `baseline`: the tables for every pod.
+//! - `support`: whether this machine can apply such tables.
 
 mod baseline;
 mod enforcer;
 mod gate;
+mod support;
+#[cfg(test)]
+mod tests;
 mod update;
 mod view;
 mod watched_map;
@@ -22,7 +26,8 @@ use mesolet_daemon::Backoff;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, warn};
 
-pub use self::gate::{LocalPod, NotOpen, PodGate};
+pub use self::gate::{LocalPod, NotCovered, PodGate, PoliciesSynced};
+pub use self::support::check_firewall_support;
 pub(crate) use self::update::{ClusterInputs, FirewallInputs};
 use self::update::{Firewall, PURPOSES, UpdateError};
 use crate::changes::Changes;
@@ -42,7 +47,7 @@ pub(crate) async fn run(inputs: FirewallInputs<'_>) -> Infallible {
         let result = firewall.update(&local_pods).await;
         debug!("the firewall was updated in {:?}", began.elapsed());
         if let Err(error) = &result {
-            gate.applied.send_modify(|applied| applied.obstacle = Some(error.to_string()));
+            gate.applied.send_modify(|applied| applied.wait_reason = Some(error.to_string()));
         }
         let error = result.err().filter(|error| !matches!(error, UpdateError::NotKnown(_))).map(|it| it.to_string());
         let retry = (error.is_some() || firewall.needs_retry()).then(|| backoff.next_delay());
@@ -57,7 +62,7 @@ pub(crate) async fn run(inputs: FirewallInputs<'_>) -> Infallible {
         last_error = error;
 
         let pause =
-            if firewall.keeps_waiting(&local_pods) { Duration::ZERO } else { MAX_PAUSE.min(began.elapsed() * 2) };
+            if firewall.has_waiting_pod(&local_pods) { Duration::ZERO } else { MAX_PAUSE.min(began.elapsed() * 2) };
         let changed = async {
             sleep(pause).await;
             firewall.changed().await;

@@ -1,30 +1,36 @@
-//! One update of the firewall: makes its tables from what the node knows now, applies them, and opens the gate.
+//! One update of the firewall: makes its tables from what the node knows now, applies them, and tells the gate.
 
 use std::collections::BTreeSet;
 use std::future::pending;
 use std::panic::resume_unwind;
 use std::path::Path;
+use std::time::Duration;
 
 use futures::future::OptionFuture;
 use ipnet::IpNet;
 use kube::Client;
 use mesolet_kubeapi::events::{Event, Recorder};
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tracing::warn;
 
 use super::baseline::{self, BoundPorts};
-use super::enforcer::OpenPods;
+use super::enforcer::{CoveredPods, Refusal};
 use super::gate::{Applied, AppliedPolicies, LocalPods, PodGate, SandboxNumber};
 use super::view::{ClusterView, PolicySnapshot};
-use crate::bridge_ports::has_bridge_netfilter;
+use crate::bridge_ports::load_bridge_netfilter;
 use crate::changes::Changes;
 use crate::location::PodLocation;
 use crate::nft::{self, Table, Tables};
-use crate::policy::ruleset;
+use crate::policy::ruleset::{self, Size};
 use crate::protected::{self, Protection};
 use crate::{Readiness, conntrack, spoofing};
 
 pub(super) const PURPOSES: &[&str] = &[ruleset::PURPOSE, spoofing::PURPOSE, protected::rules::PURPOSE];
+/// The limits for each namespace that are tried in turn if nft refuses the table. With the last, pods are only isolated.
+const REDUCED_LIMITS: [Size; 2] = [Size { rules: 500, elements: 25_000 }, Size { rules: 0, elements: 0 }];
+/// How long the whole table is not tried again. An attempt may take nft's whole timeout, and holds up new pods.
+const REFUSAL_PAUSE: Duration = Duration::from_secs(20);
 const NO_PORT: &str = "no port of the node's bridge leads to the pod's address";
 const NO_RECORD: &str = "there are NetworkPolicies, and the scheduler has not yet published the pod's address to the \
                          other nodes; check that it is running";
@@ -50,13 +56,13 @@ pub(super) struct Firewall<'a> {
     inputs: FirewallInputs<'a>,
     tables: Tables,
     view: ClusterView,
-    /// `None` unless there are rules for pods on mesolet's bridge.
+    /// `None` unless some rule relies on pods' addresses.
     ports: Option<BoundPorts>,
-    open: BTreeSet<SandboxNumber>,
+    covered: BTreeSet<SandboxNumber>,
     /// The events about policies that still hold.
     reported: BTreeSet<Event>,
-    /// nft has refused the policies' rules, so the table only isolates pods.
-    is_refused: bool,
+    /// With the time at which to try the whole table again.
+    refusal: Option<(Refusal, Instant)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -68,14 +74,14 @@ pub(super) enum UpdateError {
     Nft(#[from] nft::Error),
     #[error("the node's firewall cannot be set: cannot {0}: {1}")]
     Io(&'static str, std::io::Error),
-    #[error("traffic between the node's pods would bypass its firewall: load the kernel module br_netfilter")]
+    #[error("traffic between the node's pods would bypass NetworkPolicies: load the kernel module br_netfilter")]
     NoBridgeNetfilter,
 }
 
 impl<'a> Firewall<'a> {
     pub(super) fn new(inputs: FirewallInputs<'a>) -> Self {
-        let (view, ports, open, reported, is_refused) = Default::default();
-        Self { tables: Tables::new(inputs.tag, PURPOSES), inputs, view, ports, open, reported, is_refused }
+        let (view, ports, covered, reported, refusal) = Default::default();
+        Self { tables: Tables::new(inputs.tag, PURPOSES), inputs, view, ports, covered, reported, refusal }
     }
 
     /// Waits for a reason to update, other than a change of the local pods. Cancel-safe.
@@ -96,11 +102,11 @@ impl<'a> Firewall<'a> {
 
     /// Whether another update may do better, although no event will say so.
     pub(super) fn needs_retry(&self) -> bool {
-        self.is_refused || self.ports.as_ref().is_some_and(|ports| ports.is_incomplete)
+        self.refusal.is_some() || self.ports.as_ref().is_some_and(|ports| ports.is_incomplete)
     }
 
-    pub(super) fn keeps_waiting(&self, pods: &LocalPods) -> bool {
-        pods.by_uid.values().any(|(number, _)| !self.open.contains(number))
+    pub(super) fn has_waiting_pod(&self, pods: &LocalPods) -> bool {
+        pods.by_uid.values().any(|(number, _)| !self.covered.contains(number))
     }
 
     pub(super) async fn update(&mut self, pods: &LocalPods) -> Result<(), UpdateError> {
@@ -113,39 +119,41 @@ impl<'a> Firewall<'a> {
         if !pods.is_complete {
             return Err(UpdateError::NotKnown("the kubelet is still adopting its pods".to_owned()));
         }
-        let (spoofing, bound) = self.bind_ports(location, pods, snapshot.as_ref()).await?.unzip();
+        let (spoofing, bound) = self.bind_ports(location, pods, snapshot.as_ref(), protected.as_ref()).await?;
         let baseline = Vec::from_iter(protected.iter().map(protected::rules::table).chain(spoofing));
 
         let policies =
             snapshot.as_ref().map_or(AppliedPolicies::NotEnforced, |it| AppliedPolicies::ByNamespace(it.versions()));
-        let snapshot = snapshot.filter(|snapshot| !snapshot.policies.is_empty());
-        let awaits_records = snapshot.is_some() && self.inputs.cluster.as_ref().is_some_and(|it| it.has_records);
-        let (mut obstacle, mut result) = (awaits_records.then(|| NO_RECORD.to_owned()), Ok(()));
-        self.is_refused = false;
-        self.open = match snapshot {
+        let has_policies = snapshot.as_ref().is_some_and(|snapshot| !snapshot.policies.is_empty());
+        let awaits_records = has_policies && self.inputs.cluster.as_ref().is_some_and(|it| it.has_records);
+        let (mut wait_reason, mut result) = (awaits_records.then(|| NO_RECORD.to_owned()), Ok(()));
+        self.covered = match snapshot {
+            // Even with no policy the table closes the unused addresses. Otherwise packets for one would wait in the
+            // kernel's ARP queue, and reach a pod that is created just after the first policy.
             Some(snapshot) => {
-                let mut open = snapshot.open_pods(pods, &self.open, awaits_records);
-                result = forget_last_owners(pods, &self.open, &mut open).await;
-                self.apply_with_policies(baseline, snapshot, &open).await?;
-                open.values().map(|(number, _)| *number).collect()
+                let mut covered = snapshot.pods_to_cover(pods, &self.covered, awaits_records);
+                if has_policies {
+                    result = delete_stale_connections(pods, &self.covered, &mut covered).await;
+                }
+                self.apply_with_policies(baseline, snapshot, &covered).await?;
+                covered.values().map(|(number, _)| *number).collect()
             }
             None => {
+                self.refusal = None;
                 self.apply(baseline).await?;
                 pods.by_uid.values().map(|(number, _)| *number).collect()
             }
         };
-        if let Some(bound) = bound {
-            if !has_bridge_netfilter().await {
-                result = Err(UpdateError::NoBridgeNetfilter);
-                self.open.clear();
-            }
-            if !self.open.is_subset(&bound) {
-                obstacle = Some(NO_PORT.to_owned());
-                self.open.retain(|number| bound.contains(number));
-            }
+        if policies != AppliedPolicies::NotEnforced && !load_bridge_netfilter().await {
+            result = Err(UpdateError::NoBridgeNetfilter);
+            self.covered.clear();
         }
-        let (open, exempt) = (self.open.clone(), protected.map(|inputs| inputs.exempt).unwrap_or_default());
-        self.inputs.gate.applied.send_replace(Applied { open, policies, obstacle, awaits_records, exempt });
+        if let Some(bound) = bound.filter(|bound| !self.covered.is_subset(bound)) {
+            wait_reason = Some(NO_PORT.to_owned());
+            self.covered.retain(|number| bound.contains(number));
+        }
+        let (covered, exempt) = (self.covered.clone(), protected.map(|inputs| inputs.exempt).unwrap_or_default());
+        self.inputs.gate.applied.send_replace(Applied { covered, policies, wait_reason, awaits_records, exempt });
         result
     }
 
@@ -175,47 +183,45 @@ impl<'a> Firewall<'a> {
         Ok(Some(baseline::protection_inputs(protection, published.as_ref(), &namespaces, bridge, pods)))
     }
 
-    /// The table against spoofing, and the sandboxes that it covers. `None` if no rule relies on a pod's address on the
-    /// bridge.
+    /// The table against spoofing, if any rule relies on pods' addresses. On mesolet's bridge, where each pod must have
+    /// a port, it also returns the sandboxes that have one.
     async fn bind_ports(
         &mut self,
         location: PodLocation,
         pods: &LocalPods,
         snapshot: Option<&PolicySnapshot>,
-    ) -> Result<Option<(Table, BTreeSet<SandboxNumber>)>, UpdateError> {
-        let PodLocation::OnBridge(pod_cidr) = location else { return Ok(None) };
-        if snapshot.is_none() && self.inputs.protection.is_none() {
-            return Ok(None);
+        protected: Option<&protected::rules::Inputs>,
+    ) -> Result<(Option<Table>, Option<BTreeSet<SandboxNumber>>), UpdateError> {
+        if snapshot.is_none() && protected.is_none() {
+            return Ok((None, None));
         }
+        let pod_cidr = bridge_of(location).map_err(UpdateError::NotKnown)?;
         self.ports.take_if(|ports| ports.pod_cidr != pod_cidr);
         let ports = self.ports.get_or_insert_with(|| BoundPorts::new(pod_cidr));
         let bound = ports.bind(pods).await.map_err(|cause| UpdateError::Io("read the bridge's ports", cause))?;
-        Ok(Some((ports.table(pods, snapshot.map(|snapshot| &*snapshot.policies)), bound)))
+        Ok((ports.table(pods, snapshot.map(|snapshot| &*snapshot.policies), protected), pod_cidr.map(|_| bound)))
     }
 
-    /// If nft refuses the policies' rules, their pods are isolated with none.
+    /// If nft refuses the table, the largest namespaces' policies lose their rules first, and only isolate their pods.
     async fn apply_with_policies(
         &mut self,
         baseline: Vec<Table>,
         snapshot: PolicySnapshot,
-        open: &OpenPods,
+        pods: &CoveredPods,
     ) -> Result<(), UpdateError> {
-        let make_table = async |error: Option<String>| {
-            let (snapshot, open) = (snapshot.clone(), open.clone());
-            let made = tokio::task::spawn_blocking(move || snapshot.table(&open, error.as_deref())).await;
-            made.unwrap_or_else(|error| resume_unwind(error.into_panic()))
-        };
-        let with_baseline = |table| baseline.iter().cloned().chain([table]).collect();
-        let (table, mut events) = make_table(None).await;
-        match self.apply(with_baseline(table)).await {
-            Err(UpdateError::Nft(error @ (nft::Error::Refused(_) | nft::Error::TimedOut))) => {
-                let closed;
-                (closed, events) = make_table(Some(error.to_string())).await;
-                self.apply(with_baseline(closed)).await?;
-                self.is_refused = true;
+        self.refusal.take_if(|(_, retry_at)| *retry_at <= Instant::now());
+        let mut reduced_limits = REDUCED_LIMITS.into_iter();
+        let events = loop {
+            let (snapshot, pods, refusal) = (snapshot.clone(), pods.clone(), self.refusal.clone().map(|it| it.0));
+            let made = tokio::task::spawn_blocking(move || snapshot.table(&pods, refusal.as_ref())).await;
+            let (table, events) = made.unwrap_or_else(|error| resume_unwind(error.into_panic()));
+            match (self.apply(baseline.iter().cloned().chain([table]).collect()).await, reduced_limits.next()) {
+                (Err(UpdateError::Nft(error @ (nft::Error::Refused(_) | nft::Error::TimedOut))), Some(limits)) => {
+                    self.refusal = Some((Refusal { cause: error.to_string(), limits }, Instant::now() + REFUSAL_PAUSE));
+                }
+                (result, _) => break result.map(|()| events)?,
             }
-            result => result?,
-        }
+        };
         if let Some(cluster) = &self.inputs.cluster {
             events.difference(&self.reported).for_each(|event| cluster.recorder.record(event.clone()));
         }
@@ -240,20 +246,18 @@ fn bridge_of(location: PodLocation) -> Result<Option<IpNet>, String> {
     }
 }
 
-/// A connection that an address's last owner opened would let its other end send to the new owner. If those
-/// cannot be deleted, the new pods stay closed.
-async fn forget_last_owners(
+/// A connection that an address's previous owner opened would let its other end send to the new owner. If those cannot
+/// be deleted, the new pods are taken out of `pods_to_cover`.
+async fn delete_stale_connections(
     pods: &LocalPods,
-    was_open: &BTreeSet<SandboxNumber>,
-    open: &mut OpenPods,
+    covered: &BTreeSet<SandboxNumber>,
+    pods_to_cover: &mut CoveredPods,
 ) -> Result<(), UpdateError> {
-    let by_address = pods.by_address().into_iter();
-    let new = by_address.filter(|(_, (number, pod))| !pod.has_containers && !was_open.contains(number));
-    let addresses = BTreeSet::from_iter(new.map(|(address, _)| address).filter(|it| open.contains_key(it)));
-    if !addresses.is_empty()
-        && let Err(cause) = conntrack::forget(&addresses).await
-    {
-        open.retain(|address, _| !addresses.contains(address));
+    let new =
+        pods.by_address().into_iter().filter(|(_, (number, pod))| !pod.has_containers && !covered.contains(number));
+    let addresses = BTreeSet::from_iter(new.map(|(address, _)| address).filter(|it| pods_to_cover.contains_key(it)));
+    if let Err(cause) = conntrack::forget(&addresses).await {
+        pods_to_cover.retain(|address, _| !addresses.contains(address));
         return Err(UpdateError::Io("delete tracked connections", cause));
     }
     Ok(())

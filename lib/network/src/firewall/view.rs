@@ -94,8 +94,8 @@ impl ClusterView {
             <_>::default()
         } else {
             let records = self.records.get_or_insert_with(|| records(client));
-            // The first policy must isolate its pods even if no other node's pod can be told from another. But a new
-            // process has the rules of the last one, and they are better than that.
+            // If the records cannot be listed, the cluster's first policy still isolates its pods, and its selectors
+            // match no other node's pod. A new process waits instead, since the kernel has the previous one's rules.
             if records.failure.is_some() && self.has_given_snapshot { <_>::default() } else { records.get()? }
         };
         let snapshot = PolicySnapshot { pod_cidr, policies, namespaces: namespaces?, records };

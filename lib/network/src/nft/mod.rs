@@ -25,6 +25,8 @@ use crate::programs;
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// The least time between two checks, since kube-proxy may change its rules many times a second.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// If a table cannot be read, it is replaced, but only this often.
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -89,9 +91,13 @@ impl Tables {
     async fn are_intact(&self, tables: &[Table]) -> bool {
         for table in tables {
             for (name, chain) in table.chains.iter().filter(|(_, chain)| chain.hook.is_some()) {
-                let count = kernel::rule_count(table.family, &self.name(table.purpose), name).await;
-                if count.ok() != Some(chain.rules.len()) {
-                    return false;
+                match kernel::rule_count(table.family, &self.name(table.purpose), name).await {
+                    Ok(count) if count == chain.rules.len() => {}
+                    Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                        sleep(PAUSE_AFTER_ERROR).await;
+                        return false;
+                    }
+                    _ => return false,
                 }
             }
         }
@@ -119,6 +125,12 @@ pub(crate) async fn remove_all(tag: u16) -> Result<(), Error> {
     run(deletions(|name| name.starts_with(&prefix(tag))).await).await
 }
 
+/// Has nft and the kernel check the tables, and changes nothing.
+pub(crate) async fn check(tables: &[Table]) -> Result<(), Error> {
+    let commands = tables.iter().flat_map(|it| diff::update_table(&format!("mesolet-check-{}", it.purpose), None, it));
+    run_with(&["--check"], commands.collect()).await
+}
+
 fn prefix(tag: u16) -> String {
     format!("mesolet-{tag:04x}-")
 }
@@ -134,6 +146,10 @@ async fn deletions(is_own: impl Fn(&str) -> bool) -> Vec<diff::Command> {
 }
 
 async fn run(commands: Vec<diff::Command>) -> Result<(), Error> {
+    run_with(&[], commands).await
+}
+
+async fn run_with(flags: &[&str], commands: Vec<diff::Command>) -> Result<(), Error> {
     if commands.is_empty() {
         return Ok(());
     }
@@ -141,7 +157,7 @@ async fn run(commands: Vec<diff::Command>) -> Result<(), Error> {
     let objects = commands.into_iter().map(NfObject::CmdObject).collect();
     let input = serde_json::to_string(&Nftables { objects }).map_err(io::Error::from)?;
     let mut command = Command::new(program);
-    command.args(["--json", "--file", "-"]).stdout(Stdio::null());
+    command.args(flags).args(["--json", "--file", "-"]).stdout(Stdio::null());
     // Otherwise the changes of a killed process could follow those of the next one.
     programs::kill_with_parent(&mut command);
     let output = timeout(TIMEOUT, programs::output(&mut command, &input)).await.map_err(|_| Error::TimedOut)??;

@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use nftables::expr::{CT, CTDir, Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField, SetItem};
+use nftables::expr::{
+    BinaryOperation, CT, CTDir, Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField, SetItem,
+};
 use nftables::schema::SetType;
 use nftables::stmt::{self, JumpTarget, Match, Operator, SetOp, Statement};
 use nftables::types::NfFamily;
@@ -42,6 +44,10 @@ pub(crate) fn concat(fields: impl IntoIterator<Item = Field>) -> Field {
 }
 
 impl Field {
+    pub(crate) fn masked(self, mask: impl Into<Element>) -> Self {
+        Self(Expression::BinaryOperation(Box::new(BinaryOperation::AND(self.0, (&mask.into()).into()))))
+    }
+
     pub(crate) fn is(&self, value: impl Into<Element>) -> Statement<'static> {
         self.compare(Operator::EQ, (&value.into()).into())
     }

@@ -1,19 +1,17 @@
 //! The kernel settings that pods' traffic needs.
 
 use std::fs;
-use std::path::Path;
 
 use ipnet::IpNet;
 use tracing::warn;
 
-use crate::programs::{iptables, run};
+use crate::bridge_ports::load_bridge_netfilter;
+use crate::programs::iptables;
 
 /// A node forwards to other nodes even while it has no pod. And the reply from a Service's pod on the same bridge is
 /// translated back only if bridged packets pass through the firewall.
 pub(super) async fn enable_forwarding(pods: IpNet) {
-    if !Path::new("/proc/sys/net/bridge").exists() {
-        _ = run("modprobe", &["br_netfilter"], "").await;
-    }
+    load_bridge_netfilter().await;
     let forwarding = if pods.addr().is_ipv4() { "ipv4/ip_forward" } else { "ipv6/conf/all/forwarding" };
     for setting in [forwarding, &format!("bridge/bridge-nf-call-{}", iptables(pods))] {
         let path = format!("/proc/sys/net/{setting}");

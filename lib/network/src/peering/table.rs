@@ -69,8 +69,8 @@ fn filter_vxlan(table: &mut Table, ip: IpFamily, &Inputs { own, device, own_pods
     let dropped = |common: &Rule, condition| [common.clone(), vec![condition, DROP]].concat();
 
     let any = vec![header("udp", "dport").is_in("vxlan_ports"), vni(8).is(u16::from(VxlanListener::VNI_PREFIX))];
-    // A machine may be the router or the bridge between two others.
-    let forged = [from_pods(), ip.saddr().is_not_in("vxlan_senders")];
+    // A machine may be the router or the bridge between two others. But what a Service relays may be a pod's.
+    let forged = [from_pods(), ct("status", None).has_any(&["dnat"]), ip.saddr().is_not_in("vxlan_senders")];
     table.add_filter_chain("vxlan_forward", NfHook::Forward, -20, forged.map(|it| dropped(&any, it)).into());
 
     let ours = vec![header("udp", "dport").is(own.listener.port), vni(24).is(Element::Number(own.listener.vni))];
@@ -85,7 +85,7 @@ fn filter_vxlan(table: &mut Table, ip: IpFamily, &Inputs { own, device, own_pods
     // Otherwise a host port or a Service with that port would receive the other nodes' traffic.
     let untranslated = [any, vec![Statement::DNAT(Some(translate_to(ip.daddr())))]].concat();
     for (name, hook) in [("vxlan_prerouting", NfHook::Prerouting), ("vxlan_output", NfHook::Output)] {
-        table.add_base_chain(name, (NfChainType::NAT, hook, DSTNAT - 10), vec![untranslated.clone()]);
+        table.add_base_chain(name, (NfChainType::NAT, hook, DSTNAT - 20), vec![untranslated.clone()]);
     }
 
     let mut elsewhere = vec![ip.daddr().is_not(own.address)];

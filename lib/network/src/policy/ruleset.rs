@@ -33,7 +33,7 @@ const PRIORITY: i32 = -10;
 const CACHE_SIZE: u32 = 16_384;
 const CACHE_SECONDS: u32 = 30;
 
-/// The addresses in the node's pod CIDR that are open.
+/// The addresses in the node's pod CIDR that belong to a known pod.
 const LOCAL: &str = "local";
 /// Each of those addresses, paired with itself.
 const HAIRPIN: &str = "hairpin";
@@ -95,6 +95,14 @@ pub(crate) fn ruleset<'a>(inputs: &RulesetInputs<'a>) -> Ruleset<'a> {
     (&table.sets, policies, &refused).hash(&mut hasher);
     add_hooks(&mut table, ip, &format!("allowed-{:016x}", hasher.finish()), pod_cidr, local_pods);
     Ruleset { table, refused }
+}
+
+/// Of one namespace's policies, oldest first, those that nodes refuse whatever pods exist. `address` gives the family.
+pub fn over_namespace_limit(policies: &[Policy], address: IpAddr) -> Vec<&Policy> {
+    let namespaces = Namespaces::new();
+    let index = PodIndex::new(&namespaces, std::iter::empty());
+    let mut builder = NamespaceBuilder::new(IpFamily::of(address), &index, NAMESPACE_LIMITS);
+    policies.iter().filter(|policy| !builder.add(policy)).collect()
 }
 
 /// The end of a connection that a policy selects, and the end that its peers match.

@@ -1,26 +1,31 @@
 //! The table that refuses pods' connections to protected endpoints.
 //!
 //! It judges every packet, after any translation of a Service. So closing an endpoint also ends its open connections.
+//!
+//! A packet to one of the ports passes two steps. `outbound` (for another machine or a container) or `inbound` (for
+//! this machine) decides whether its destination is protected. Then `from-pod` and `from-service` decide whether its
+//! source must be refused.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv6Net};
 use mesolet_config::Endpoints;
-use nftables::expr::{BinaryOperation, CTDir, Expression, MetaKey};
+use nftables::expr::{CTDir, MetaKey};
 use nftables::schema::SetType::InetService;
 use nftables::stmt::{Reject, RejectType, Statement};
 use nftables::types::{NfFamily, NfHook, RejectCode};
 
 use super::ON_BEHALF_OF_POD;
 use crate::nft::rule::{ACCEPT, Field, IpFamily, concat, ct, goto, header, jump, meta};
-use crate::nft::{Element, Set, Table};
+use crate::nft::{Element, Rule, Set, Table};
 
 pub(crate) const PURPOSE: &str = "protected";
 /// Before the policies, which drop a packet with no answer.
 const PRIORITY: i32 = -20;
 /// kube-proxy's default mark for a connection that it will masquerade.
-const MASQUERADE_MARK: u16 = 0x4000;
+pub(crate) const MASQUERADE_MARK: u16 = 0x4000;
+const FAMILIES: [IpFamily; 2] = [IpFamily::V4, IpFamily::V6];
 const LINK_LOCAL: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10);
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -35,103 +40,148 @@ pub(crate) struct Inputs {
     pub(crate) bridge: Option<IpNet>,
 }
 
-pub(crate) fn table(inputs: &Inputs) -> Table {
-    let Inputs { endpoints, local_ports, local_pods, exempt, bridge } = inputs;
-    let local_pods = Vec::from_iter(local_pods.iter().map(|&address| IpNet::from(address)).chain(*bridge));
-    let all_pods = Vec::from_iter(local_pods.iter().chain(&endpoints.pods).copied());
-    let mut table = Table::new(NfFamily::INet, PURPOSE);
-    let (everywhere, here) = (endpoints.ports.iter().copied(), local_ports.iter().copied());
-    let anywhere =
-        endpoints.addresses.iter().map(|address| address.port()).chain(everywhere.clone()).chain(here.clone());
-    table.add_set("ports", Set::exact(&[InetService], everywhere));
-    table.add_set("local-ports", Set::exact(&[InetService], here));
-    table.add_set("all-ports", Set::exact(&[InetService], anywhere));
-
-    let (port, original_port) = (|| header("tcp", "dport"), || ct("proto-dst", Some(CTDir::Original)));
-    let is_tcp = || meta(MetaKey::L4proto).is("tcp");
-    let is_translated = || ct("status", None).has_any(&["dnat"]);
-    // A client's own port may be any, so replies are not judged.
-    let is_reply = vec![ct("direction", None).is("reply"), ACCEPT];
-    let (mut outbound, mut from_pod) = (vec![is_reply.clone()], Vec::new());
-    let (mut from_relayed_pod, mut to_node) = (Vec::new(), vec![vec![jump("from-pod")]]);
-    for ip in [IpFamily::V4, IpFamily::V6] {
-        let (key, name) = (ip.address_type(), |set: &str| format!("{set}-{}", ip.name()));
-        let has_family = |address: &IpAddr| IpFamily::of(*address) == ip;
-        let networks = |all: &[IpNet]| Set::networks(key, all.iter().copied().filter(|it| has_family(&it.addr())));
-        let addresses = endpoints.addresses.iter().filter(|address| has_family(&address.ip()));
-        let addresses = addresses.map(|address| Element::from([address.ip().into(), address.port().into()]));
-        table.add_set(&name("addresses"), Set::exact(&[key, InetService], addresses));
-        table.add_set(&name("local-pods"), networks(&local_pods));
-        table.add_set(&name("pods"), networks(&all_pods));
-        table.add_set(&name("exempt"), Set::exact(&[key], exempt.iter().copied().filter(has_family)));
-        let to_pod_range = || ip.daddr().is_in(&name("pods"));
-        outbound.push(vec![concat([ip.daddr(), port()]).is_in(&name("addresses")), goto("closed")]);
-        if let Some(range) = bridge.filter(|range| has_family(&range.addr())) {
-            let first_two = if ip == IpFamily::V4 { ["0.0.0.0", "0.0.0.1"] } else { ["::", "::1"] };
-            outbound.push(vec![
-                to_pod_range(),
-                masked(ip.daddr(), range.hostmask()).is_one_of(first_two),
-                goto("closed"),
-            ]);
-        }
-        outbound.push(vec![to_pod_range(), ACCEPT]);
-        from_pod.push(vec![ip.saddr().is_in(&name("exempt")), ACCEPT]);
-        from_pod.push(vec![ip.saddr().is_in(&name("local-pods")), goto("refuse")]);
-        from_relayed_pod.push(vec![ip.saddr().is_in(&name("pods")), goto("refuse")]);
-        // Another node may take this one's address in a pod range for a pod's.
-        to_node.push(vec![to_pod_range(), goto("refuse")]);
+impl Inputs {
+    /// The ports that are closed at any address.
+    pub(crate) fn all_ports(&self) -> impl Iterator<Item = u16> {
+        let at_addresses = self.endpoints.addresses.iter().map(|address| address.port());
+        at_addresses.chain(self.endpoints.ports.iter().chain(&self.local_ports).copied())
     }
-    let priority = || format!("{:x}:{:x}", ON_BEHALF_OF_POD >> 16, ON_BEHALF_OF_POD & 0xffff);
-    let is_for_pod = || meta(MetaKey::Priority).is(&*priority());
-    from_pod.push(vec![is_for_pod(), goto("refuse")]);
-    table.add_chain("from-pod", from_pod);
+}
 
-    // A NodePort hides who its client is, so one that leads to a protected endpoint is closed to all. If the port was
-    // a closed one before its translation too, the client's own node has already judged it.
-    let is_relayed = || [is_tcp(), is_translated(), original_port().is_not_in("ports")];
-    let relayed = |verdict| Vec::from_iter(is_relayed().into_iter().chain([verdict]));
-    table.add_chain("closed", vec![vec![jump("from-pod")], relayed(goto("refuse"))]);
-    // Docker also translates ports, to containers that use the same port numbers for something else.
-    from_relayed_pod.push(vec![masked(meta(MetaKey::Mark), MASQUERADE_MARK).is_not(0), goto("refuse")]);
-    table.add_chain("from-service", from_relayed_pod);
-    table.add_chain("closed-port", vec![vec![jump("from-pod")], relayed(goto("from-service"))]);
-    outbound.extend([
-        vec![port().is_in("ports"), goto("closed-port")],
-        // A protected program on this machine may be in a container, behind a published port.
-        vec![is_tcp(), is_translated(), original_port().is_in("local-ports"), goto("from-pod")],
-        vec![meta(MetaKey::Oifkind).is("bridge"), port().is_in("local-ports"), goto("from-pod")],
-    ]);
-    table.add_chain("outbound", outbound);
-    let forward = vec![
-        vec![port().is_in("all-ports"), goto("outbound")],
-        vec![is_tcp(), is_translated(), original_port().is_in("local-ports"), goto("outbound")],
-    ];
+pub(crate) fn table(inputs: &Inputs) -> Table {
+    let mut table = Table::new(NfFamily::INet, PURPOSE);
+    add_sets(&mut table, inputs);
+    let forward = vec![vec![port().is_in("all-ports"), goto("outbound")], to_published_local_port(goto("outbound"))];
     table.add_filter_chain("forward", NfHook::Forward, PRIORITY, forward);
-    table.add_filter_chain(
-        "output",
-        NfHook::Output,
-        PRIORITY,
-        vec![vec![is_for_pod(), port().is_in("all-ports"), goto("outbound")]],
-    );
-
-    // On another network a pod can also send from its link-local address.
-    to_node.extend([vec![IpFamily::V6.saddr().is(IpNet::from(LINK_LOCAL)), goto("refuse")], relayed(goto("refuse"))]);
-    let is_from_node = vec![meta(MetaKey::Iifname).is("lo"), meta(MetaKey::Priority).is_not(&*priority()), ACCEPT];
-    table.add_chain("inbound", [vec![is_reply, is_from_node], to_node].concat());
+    let output = vec![meta(MetaKey::Priority).is(on_behalf_of_pod()), port().is_in("all-ports"), goto("outbound")];
+    table.add_filter_chain("output", NfHook::Output, PRIORITY, vec![output]);
     let input = ["ports", "local-ports"].map(|set| vec![port().is_in(set), goto("inbound")]);
     table.add_filter_chain("input", NfHook::Input, PRIORITY, input.into());
 
-    // The kernel sends a reset straight to a bridge's port, without translating its source back.
-    let reject = |kind, code| Statement::Reject(Some(Reject::new(Some(kind), code)));
-    let unreachable = reject(RejectType::ICMPX, Some(RejectCode::PortUnreach));
-    let refuse = vec![
-        vec![is_translated(), meta(MetaKey::Iifkind).is("bridge"), unreachable],
-        vec![is_tcp(), reject(RejectType::TCPReset, None)],
-    ];
-    table.add_chain("refuse", refuse);
+    table.add_chain("outbound", outbound(inputs.bridge));
+    table.add_chain("inbound", inbound());
+    // A NodePort hides its client's address, so one that leads to a protected address is refused for every client.
+    table.add_chain("closed", vec![vec![jump("from-pod")], relayed(goto("refuse"))]);
+    // Where only the port matches, the translation may be Docker's, to a container that uses that port for other work.
+    table.add_chain("closed-port", vec![vec![jump("from-pod")], relayed(goto("from-service"))]);
+    table.add_chain("from-pod", from_pod());
+    table.add_chain("from-service", from_service());
+    table.add_chain("refuse", refuse());
     table
 }
 
-fn masked(field: Field, mask: impl Into<Element>) -> Field {
-    Field(Expression::BinaryOperation(Box::new(BinaryOperation::AND(field.0, (&mask.into()).into()))))
+fn add_sets(table: &mut Table, inputs: &Inputs) {
+    let Inputs { endpoints, local_ports, local_pods, exempt, bridge } = inputs;
+    table.add_set("ports", Set::exact(&[InetService], endpoints.ports.iter().copied()));
+    table.add_set("local-ports", Set::exact(&[InetService], local_ports.iter().copied()));
+    table.add_set("all-ports", Set::exact(&[InetService], inputs.all_ports()));
+    let local_pods = Vec::from_iter(local_pods.iter().map(|&address| IpNet::from(address)).chain(*bridge));
+    let all_pods = Vec::from_iter(local_pods.iter().chain(&endpoints.pods).copied());
+    for ip in FAMILIES {
+        let (key, has_family) = (ip.address_type(), |address: &IpAddr| IpFamily::of(*address) == ip);
+        let networks = |all: &[IpNet]| Set::networks(key, all.iter().copied().filter(|it| has_family(&it.addr())));
+        let addresses = endpoints.addresses.iter().filter(|address| has_family(&address.ip()));
+        let addresses = addresses.map(|address| Element::from([address.ip().into(), address.port().into()]));
+        table.add_set(&set("addresses", ip), Set::exact(&[key, InetService], addresses));
+        table.add_set(&set("local-pods", ip), networks(&local_pods));
+        table.add_set(&set("pods", ip), networks(&all_pods));
+        table.add_set(&set("exempt", ip), Set::exact(&[key], exempt.iter().copied().filter(has_family)));
+    }
+}
+
+fn outbound(bridge: Option<IpNet>) -> Vec<Rule> {
+    let mut rules = vec![accept_replies()];
+    for ip in FAMILIES {
+        let to_pod_range = || ip.daddr().is_in(&set("pods", ip));
+        rules.push(vec![concat([ip.daddr(), port()]).is_in(&set("addresses", ip)), goto("closed")]);
+        if let Some(range) = bridge.filter(|range| IpFamily::of(range.addr()) == ip) {
+            let first_two = if ip == IpFamily::V4 { ["0.0.0.0", "0.0.0.1"] } else { ["::", "::1"] };
+            rules.push(vec![to_pod_range(), ip.daddr().masked(range.hostmask()).is_one_of(first_two), goto("closed")]);
+        }
+        rules.push(vec![to_pod_range(), ACCEPT]);
+    }
+    rules.extend([
+        vec![port().is_in("ports"), goto("closed-port")],
+        // A protected program on this machine may be in a container, behind a published port.
+        to_published_local_port(goto("from-pod")),
+        vec![meta(MetaKey::Oifkind).is("bridge"), port().is_in("local-ports"), goto("from-pod")],
+    ]);
+    rules
+}
+
+fn inbound() -> Vec<Rule> {
+    let from_node = vec![meta(MetaKey::Iifname).is("lo"), meta(MetaKey::Priority).is_not(on_behalf_of_pod()), ACCEPT];
+    let mut rules = vec![accept_replies(), from_node, vec![jump("from-pod")]];
+    // The client's node lets connections to pod ranges through, and this node's bridge has an address in one.
+    rules.extend(FAMILIES.map(|ip| vec![ip.daddr().is_in(&set("pods", ip)), goto("refuse")]));
+    // On another network a pod can also send from its link-local address.
+    rules.push(vec![IpFamily::V6.saddr().is(IpNet::from(LINK_LOCAL)), goto("refuse")]);
+    rules.push(relayed(goto("refuse")));
+    rules
+}
+
+fn from_pod() -> Vec<Rule> {
+    let mut rules = Vec::new();
+    for ip in FAMILIES {
+        rules.push(vec![ip.saddr().is_in(&set("exempt", ip)), ACCEPT]);
+        rules.push(vec![ip.saddr().is_in(&set("local-pods", ip)), goto("refuse")]);
+    }
+    rules.push(vec![meta(MetaKey::Priority).is(on_behalf_of_pod()), goto("refuse")]);
+    rules
+}
+
+fn from_service() -> Vec<Rule> {
+    let from_any_pod = FAMILIES.map(|ip| vec![ip.saddr().is_in(&set("pods", ip)), goto("refuse")]);
+    let masqueraded = vec![meta(MetaKey::Mark).masked(MASQUERADE_MARK).is_not(0), goto("refuse")];
+    from_any_pod.into_iter().chain([masqueraded]).collect()
+}
+
+fn refuse() -> Vec<Rule> {
+    let reject = |kind, code| Statement::Reject(Some(Reject::new(Some(kind), code)));
+    let unreachable = reject(RejectType::ICMPX, Some(RejectCode::PortUnreach));
+    vec![
+        // The kernel would send a reset straight to the bridge's port, without translating its source back.
+        vec![is_translated(), meta(MetaKey::Iifkind).is("bridge"), unreachable],
+        vec![is_tcp(), reject(RejectType::TCPReset, None)],
+    ]
+}
+
+/// A client's own port may be any, so replies are not judged.
+fn accept_replies() -> Rule {
+    vec![ct("direction", None).is("reply"), ACCEPT]
+}
+
+/// For a connection that was translated from a port that is open. If it dialled a closed port, the client's own node
+/// has already judged it.
+fn relayed(verdict: Statement<'static>) -> Rule {
+    vec![is_tcp(), is_translated(), original_port().is_not_in("ports"), verdict]
+}
+
+fn to_published_local_port(verdict: Statement<'static>) -> Rule {
+    vec![is_tcp(), is_translated(), original_port().is_in("local-ports"), verdict]
+}
+
+fn set(name: &str, ip: IpFamily) -> String {
+    format!("{name}-{}", ip.name())
+}
+
+fn port() -> Field {
+    header("tcp", "dport")
+}
+
+fn original_port() -> Field {
+    ct("proto-dst", Some(CTDir::Original))
+}
+
+fn is_tcp() -> Statement<'static> {
+    meta(MetaKey::L4proto).is("tcp")
+}
+
+fn is_translated() -> Statement<'static> {
+    ct("status", None).has_any(&["dnat"])
+}
+
+/// nft writes a priority as a traffic class.
+fn on_behalf_of_pod() -> Element {
+    format!("{:x}:{:x}", ON_BEHALF_OF_POD >> 16, ON_BEHALF_OF_POD & 0xffff).as_str().into()
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use nftables::expr::{Expression, MetaKey, NamedExpression, Payload, PayloadBase, PayloadRaw};
-use nftables::schema::SetType::{EtherAddr, Ifname};
+use nftables::schema::SetType::{EtherAddr, Ifname, InetService};
 use nftables::stmt::Statement;
 use nftables::types::{NfFamily, NfHook};
 
@@ -27,12 +27,12 @@ pub(crate) fn table(ip: IpFamily, ports: &Ports, isolated: &BTreeSet<IpAddr>) ->
     let bound = Vec::from_iter(bound.filter(|(_, binding)| IpFamily::of(binding.address) == ip));
     let senders = bound.iter().map(|&(name, it)| [name.into(), mac(it), it.address.into()]);
     let receivers = bound.iter().map(|&(name, it)| [name.into(), it.address.into()]);
-    let open = bound.iter().filter(|(_, it)| !isolated.contains(&it.address)).map(|&(name, _)| name);
+    let not_isolated = bound.iter().filter(|(_, it)| !isolated.contains(&it.address)).map(|&(name, _)| name);
     let mut table = Table::new(NfFamily::Bridge, PURPOSE);
     table.add_set("ports", Set::exact(&[Ifname], ports.keys().map(String::as_str)));
     table.add_set("senders", Set::exact(&[Ifname, EtherAddr, ip.address_type()], senders));
     table.add_set("receivers", Set::exact(&[Ifname, ip.address_type()], receivers));
-    table.add_set("not-isolated", Set::exact(&[Ifname], open));
+    table.add_set("not-isolated", Set::exact(&[Ifname], not_isolated));
 
     // A frame with a VLAN tag has another type, and so matches neither.
     let is_ip = || header("ether", "type").is(ip.name());
@@ -67,12 +67,12 @@ pub(crate) fn table(ip: IpFamily, ports: &Ports, isolated: &BTreeSet<IpAddr>) ->
     };
     table.add_chain("from-pod", from_pod);
     let is_receiver = concat([meta(MetaKey::Oifname), ip.daddr()]).is_in("receivers");
-    let is_open = |key| meta(key).is_in("not-isolated");
+    let is_not_isolated = |key| meta(key).is_in("not-isolated");
     let to_group = || meta(MetaKey::Pkttype).is_one_of(["broadcast", "multicast"]);
     let to_pod = vec![
         vec![is_ip(), is_receiver, ACCEPT],
         resolution,
-        vec![is_ip(), to_group(), is_open(MetaKey::Iifname), is_open(MetaKey::Oifname), ACCEPT],
+        vec![is_ip(), to_group(), is_not_isolated(MetaKey::Iifname), is_not_isolated(MetaKey::Oifname), ACCEPT],
         vec![DROP],
     ];
     table.add_chain("to-pod", to_pod);
@@ -84,8 +84,37 @@ pub(crate) fn table(ip: IpFamily, ports: &Ports, isolated: &BTreeSet<IpAddr>) ->
         "output",
         NfHook::Output,
         PRIORITY,
-        vec![vec![is_open(MetaKey::Oifname), ACCEPT], to_port()],
+        vec![vec![is_not_isolated(MetaKey::Oifname), ACCEPT], to_port()],
     );
+    table
+}
+
+/// For pods on Docker's bridge or a CNI network's, which may let a pod route or hold further addresses. Only what it
+/// sends to `tcp_ports` must come from its own address.
+pub(crate) fn table_for_other_bridges(ports: &Ports, tcp_ports: impl Iterator<Item = u16>) -> Table {
+    let mut table = Table::new(NfFamily::Bridge, PURPOSE);
+    table.add_set("ports", Set::exact(&[Ifname], ports.keys().map(String::as_str)));
+    table.add_set("tcp-ports", Set::exact(&[InetService], tcp_ports));
+    // The kernel takes a frame with VLAN ID 0 as untagged, but the rules below would not match it.
+    let tag = Payload::PayloadRaw(PayloadRaw { base: PayloadBase::LL, offset: 112, len: 16 });
+    let vlan_id = Field(Expression::Named(NamedExpression::Payload(tag))).masked(0xfff);
+    let is_tagged = header("ether", "type").is_one_of([0x8100, 0x88a8]);
+    let mut rules = vec![vec![meta(MetaKey::Iifname).is_in("ports"), is_tagged, vlan_id.is(0), DROP]];
+    for ip in [IpFamily::V4, IpFamily::V6] {
+        let (names, senders) = (format!("ports-{}", ip.name()), format!("senders-{}", ip.name()));
+        let in_family = ports.iter().filter(|(_, binding)| binding.is_none_or(|it| IpFamily::of(it.address) == ip));
+        let bound = in_family.clone().filter_map(|(name, it)| Some([name.as_str().into(), (*it)?.address.into()]));
+        table.add_set(&names, Set::exact(&[Ifname], in_family.map(|(name, _)| name.as_str())));
+        table.add_set(&senders, Set::exact(&[Ifname, ip.address_type()], bound));
+        rules.push(vec![
+            meta(MetaKey::Iifname).is_in(&names),
+            header("ether", "type").is(ip.name()),
+            header("tcp", "dport").is_in("tcp-ports"),
+            concat([meta(MetaKey::Iifname), ip.saddr()]).is_not_in(&senders),
+            DROP,
+        ]);
+    }
+    table.add_filter_chain("prerouting", NfHook::Prerouting, PRIORITY, rules);
     table
 }
 

@@ -184,3 +184,35 @@ fn as_root_an_ipv6_pod_discovers_neighbours_and_advertises_only_itself() {
         assert_connects(&a, &b);
     });
 }
+
+#[test]
+fn as_root_on_another_bridge_a_pod_uses_another_address_for_all_but_the_given_ports() {
+    in_namespace(async {
+        add_bridge("10.1.0.1/24");
+        let (pod, container) = (Pod::new("a", "10.1.0.2/24"), Pod::new("c", "10.1.0.3/24"));
+        let ports = BridgePorts::of_any_bridge().scan(&[pod.address].into()).await.unwrap();
+        assert_eq!(Vec::from_iter(ports.keys()), ["a"]);
+        let table = table_for_other_bridges(&ports, [5050].into_iter());
+        Tables::new(1, &[PURPOSE]).apply(vec![table]).await.unwrap();
+        // The frame's name is the payload, and stands in for most of the TCP header.
+        let segment = |from, port: u16| {
+            let mut packet = [ip(from, "10.1.0.1", &[]), vec![0, 1], port.to_be_bytes().into()].concat();
+            let sum = u32::from(u16::from_be_bytes([packet[10], packet[11]])) + 253 - 6 - 4;
+            (packet[3], packet[9]) = (52 + 4, 6);
+            packet[10..12].copy_from_slice(&(sum as u16).to_be_bytes());
+            packet
+        };
+        let (link, all) = (Link::open(BRIDGE), "own forged other-port vlan-0 vlan-7");
+        for (sender, own, expected) in [(&container, "10.1.0.3", all), (&pod, "10.1.0.2", "own other-port vlan-7")] {
+            let send = |kind: &[u8], from, port, name| frame(sender.mac, HOST, kind, &segment(from, port), name);
+            let frames = [
+                send(&[8, 0], own, 5050, "own"),
+                send(&[8, 0], "10.1.0.9", 5050, "forged"),
+                send(&[8, 0], "10.1.0.9", 80, "other-port"),
+                send(&[0x81, 0, 0x20, 0, 8, 0], "10.1.0.9", 5050, "vlan-0"),
+                send(&[0x81, 0, 0, 7, 8, 0], "10.1.0.9", 80, "vlan-7"),
+            ];
+            assert_eq!(delivered(sender, &link, &frames, &send(&[8, 0], own, 80, "last")), expected);
+        }
+    });
+}
