@@ -34,7 +34,7 @@ pub(super) fn check_installed(spec: &ClusterSpec) -> Result<Vec<PathBuf>, Error>
     if spec.master.is_none() {
         programs::cni_plugins()?;
         let runtime = spec.runtime.unwrap_or(AgentRuntime::Docker);
-        needed.extend(["ip", "iptables", runtime.names().daemon, runtime.names().client]);
+        needed.extend(["ip", "iptables", "nft", runtime.names().daemon, runtime.names().client]);
     }
     let files = needed.into_iter().map(programs::find).collect::<Result<Vec<_>, _>>()?;
     let both = files.into_iter().flat_map(|file| [file.canonicalize().ok(), Some(file)]).flatten();
