@@ -4,15 +4,16 @@
 
 use mesolet_proto::v1::TaskId;
 
+use crate::task_id;
+
 /// The flag of `mesolet executor` that makes it sweep.
 pub const FLAG: &str = "--sweep";
 pub const TASK_NAME: &str = "mesolet-sweep";
 
 pub fn task_id(random: u64) -> TaskId {
-    TaskId::new(format!("{TASK_NAME}-{random:016x}"))
+    task_id::podless(TASK_NAME, random)
 }
 
-/// A pod's task ID may begin with the same name, as its namespace, but it always has dots.
 pub fn is_task(id: &TaskId) -> bool {
-    id.as_str().starts_with(TASK_NAME) && !id.as_str().contains('.')
+    task_id::is_podless(TASK_NAME, id)
 }

@@ -22,6 +22,16 @@ pub struct TaskId {
 #[error("{0:?} is not the ID of a mesolet task, which is NAMESPACE.NAME.UID.NONCE.v1")]
 pub struct ForeignTaskId(String);
 
+/// The ID of a task that has no pod.
+pub(crate) fn podless(name: &str, random: u64) -> v1::TaskId {
+    v1::TaskId::new(format!("{name}-{random:016x}"))
+}
+
+/// A pod's task ID may begin with the same name, as its namespace, but it always has dots.
+pub(crate) fn is_podless(name: &str, id: &v1::TaskId) -> bool {
+    id.as_str().starts_with(name) && !id.as_str().contains('.')
+}
+
 impl TaskId {
     /// `nonce` is random, so that no two launches of one pod share an ID.
     pub fn new(uid: PodUid, name: &NamespacedName, nonce: u32) -> Self {
