@@ -266,10 +266,11 @@ impl Settings {
             executor_source: node.executor_path.clone().map_or(served, ExecutorSource::Installed),
             kubeconfig: self.given.get("kubeconfig").map(PathBuf::from),
             namespace: self.text("namespace"),
-            network_features: mesolet_scheduler::NetworkFeatures {
-                load_balancers: self.get("load-balancers") != Some("false"),
-                ..mesolet_scheduler::NetworkFeatures::new(&node.runtime.network, &network)
-            },
+            network_features: mesolet_scheduler::NetworkFeatures::new(
+                &node.runtime.network,
+                &network,
+                self.get("load-balancers") != Some("false"),
+            ),
             of_running_scheduler: !self.running.is_empty(),
             probe: None,
             node,

@@ -10,7 +10,7 @@ use mesolet_proto::v1::FrameworkId;
 
 use crate::cluster::FrameworkConfigMap;
 use crate::framework::Framework;
-use crate::network_features::{NetworkFeatures, PolicyEnforcement};
+use crate::network_features::PolicyEnforcement;
 
 const MASTER: &str = "k8s.mesosphere.io/master";
 const HOST: &str = "k8s.mesosphere.io/leader";
@@ -38,8 +38,10 @@ impl ConsoleAddress {
 
 /// The settings that `mesolet why --to` needs, which asks no scheduler.
 pub(crate) fn network_annotations(framework: &Framework) -> [(&'static str, String); 2] {
-    let exempt = framework.node_config.executor.mesos_access.mesos_access_namespaces.join(",");
-    [(NETWORK_POLICY, NetworkFeatures::of(framework).policy.name().to_owned()), (MESOS_ACCESS_NAMESPACES, exempt)]
+    let executor = &framework.node_config.executor;
+    let policy = PolicyEnforcement::new(&executor.runtime.network, &executor.network);
+    let exempt = executor.mesos_access.mesos_access_namespaces.join(",");
+    [(NETWORK_POLICY, policy.name().to_owned()), (MESOS_ACCESS_NAMESPACES, exempt)]
 }
 
 /// What the last leader wrote. The record stays when the leader has gone.

@@ -2,13 +2,12 @@
 
 use mesolet_config::{ClusterNetworkOptions, NetworkOptions, PodNetworkMode};
 
-use crate::framework::Framework;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NetworkFeatures {
     pub needs_kube_proxy_permissions: bool,
     pub policy: PolicyEnforcement,
-    /// The scheduler's `--load-balancers`. It is no node's setting, so [`Self::new`] takes it to be on.
+    /// No flag names the pod network, so `policy` assumes mesolet's, though the journal may name another.
+    pub(crate) assumes_network: bool,
     pub load_balancers: bool,
 }
 
@@ -26,23 +25,26 @@ pub enum PolicyEnforcement {
 }
 
 impl NetworkFeatures {
-    pub fn new(pods: &NetworkOptions, cluster: &ClusterNetworkOptions) -> Self {
-        let policy = match pods.cluster_mode() {
-            None => PolicyEnforcement::RuntimeNetwork,
-            Some(PodNetworkMode::Cni) => PolicyEnforcement::LeftToCni,
-            _ if cluster.network_policy => PolicyEnforcement::Enforced,
-            _ => PolicyEnforcement::TurnedOff,
-        };
-        Self { needs_kube_proxy_permissions: cluster.needs_kube_proxy_permissions(), policy, load_balancers: true }
-    }
-
-    pub(crate) fn of(framework: &Framework) -> Self {
-        let executor = &framework.node_config.executor;
-        Self::new(&executor.runtime.network, &executor.network)
+    pub fn new(pods: &NetworkOptions, cluster: &ClusterNetworkOptions, load_balancers: bool) -> Self {
+        Self {
+            needs_kube_proxy_permissions: cluster.needs_kube_proxy_permissions(),
+            policy: PolicyEnforcement::new(pods, cluster),
+            assumes_network: pods.cluster_mode().is_some() && pods.pod_network.is_none(),
+            load_balancers,
+        }
     }
 }
 
 impl PolicyEnforcement {
+    pub(crate) fn new(pods: &NetworkOptions, cluster: &ClusterNetworkOptions) -> Self {
+        match pods.cluster_mode() {
+            None => Self::RuntimeNetwork,
+            Some(PodNetworkMode::Cni) => Self::LeftToCni,
+            _ if cluster.network_policy => Self::Enforced,
+            _ => Self::TurnedOff,
+        }
+    }
+
     /// As it is stored in the [`LeaderRecord`](crate::LeaderRecord).
     pub(crate) fn name(self) -> &'static str {
         match self {

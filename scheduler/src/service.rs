@@ -21,7 +21,7 @@ use crate::inspect::{InspectorBackend, LeaderInfo};
 use crate::leader_record::{ConsoleAddress, network_annotations};
 use crate::log::{LastWarning, log_notice};
 use crate::manifests::{Journal, ManifestController, ManifestKind, StateDir};
-use crate::{ClusterOptions, Error, Framework, MissingAcls, NetworkFeatures};
+use crate::{ClusterOptions, Error, Framework, MissingAcls};
 
 const LIST_AGENTS_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -137,7 +137,7 @@ impl Service {
             watch_agents: static_pods.is_some() || api.is_some(),
             offer_constraints: api.as_ref().and_then(|(api, _)| api.agent_selector.offer_constraints(&leader.role)),
         };
-        let (network, annotations) = (NetworkFeatures::of(&framework), network_annotations(&framework));
+        let (executor, annotations) = (framework.node_config.executor.clone(), network_annotations(&framework));
         let (mut driver, mut core) = Driver::new(framework, subscribe_options).await?;
         let mut cluster = None;
         if let Some((options, config_map)) = api {
@@ -146,7 +146,7 @@ impl Service {
                 config_map.annotate(key, &value).await;
             }
             cluster =
-                Some(Cluster::start(options, network, config_map, master, missing_acls, &journal, &mut core).await?);
+                Some(Cluster::start(options, &executor, config_map, master, missing_acls, &journal, &mut core).await?);
         }
         if let Some(cluster) = &mut cluster {
             cluster.publish_mesos_endpoints(driver.mesos_endpoints());

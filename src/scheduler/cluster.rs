@@ -108,7 +108,6 @@ impl Options {
             agent_selector: self.agent_selector.unwrap_or_default(),
             kubelet_port: self.kubelet_port,
             keep_executors,
-            mesos_ports: framework.node_config.executor.mesos_access.mesos_ports.0.clone(),
             load_balancers,
             namespace: self.namespace,
             rate: Rate { per_second: self.api_qps.into(), burst: self.api_qps.saturating_mul(2) },

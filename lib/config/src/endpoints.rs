@@ -34,6 +34,9 @@ impl Value for Ports {
 pub struct Endpoints {
     /// At every address outside `pods`.
     pub ports: BTreeSet<u16>,
+    /// Those of `ports` that are listed only because too many addresses use them.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub inferred_ports: BTreeSet<u16>,
     pub addresses: BTreeSet<SocketAddr>,
     /// Ranges in which the addresses are pods'.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
@@ -47,8 +50,10 @@ impl Endpoints {
         for address in addresses.into_iter().filter(|address| !ports.contains(&address.port())) {
             by_port.entry(address.port()).or_default().insert((address.ip().to_canonical(), address.port()).into());
         }
-        ports.extend(by_port.extract_if(.., |_, it| it.len() > MAX_ADDRESSES_PER_PORT).map(|(port, _)| port));
-        Self { ports, addresses: by_port.into_values().flatten().collect(), pods: BTreeSet::new() }
+        let common = by_port.extract_if(.., |_, it| it.len() > MAX_ADDRESSES_PER_PORT);
+        let inferred_ports = BTreeSet::from_iter(common.map(|(port, _)| port));
+        ports.extend(&inferred_ports);
+        Self { ports, inferred_ports, addresses: by_port.into_values().flatten().collect(), pods: BTreeSet::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -62,6 +67,7 @@ impl Endpoints {
 
     pub fn add(&mut self, other: &Self) {
         self.ports.extend(&other.ports);
+        self.inferred_ports.extend(&other.inferred_ports);
         self.addresses.extend(&other.addresses);
         self.pods.extend(&other.pods);
     }
@@ -81,7 +87,8 @@ mod tests {
     fn a_port_that_many_addresses_use_stands_for_all_of_them() {
         let at = |host, port| SocketAddr::from(([10, 0, 0, host], port));
         let endpoints = Endpoints::new([1].into(), (0..=64).map(|host| at(host, 2)).chain([at(1, 1), at(1, 3)]));
-        assert_eq!(endpoints, Endpoints { ports: [1, 2].into(), addresses: [at(1, 3)].into(), ..<_>::default() });
+        let (ports, inferred_ports, addresses) = ([1, 2].into(), [2].into(), [at(1, 3)].into());
+        assert_eq!(endpoints, Endpoints { ports, inferred_ports, addresses, ..<_>::default() });
         assert_eq!([at(99, 2), at(1, 3), at(2, 3)].map(|it| endpoints.contains(it)), [true, true, false]);
     }
 }

@@ -133,6 +133,24 @@ pub struct MasterAddresses {
     pub is_complete: bool,
 }
 
+async fn resolve(names: Vec<String>) -> MasterAddresses {
+    let look_up = |name| tokio::time::timeout(DNS_TIMEOUT, tokio::net::lookup_host(name));
+    let mut found = MasterAddresses { addresses: BTreeSet::new(), is_complete: true };
+    for resolved in join_all(names.into_iter().map(look_up)).await {
+        match resolved {
+            Ok(Ok(addresses)) => found.addresses.extend(addresses),
+            _ => found.is_complete = false,
+        }
+    }
+    found
+}
+
+/// The addresses of the servers in a master's `--zk`, which are not contacted. None if the flag names a file.
+pub async fn zookeeper_addresses(flag: &str) -> BTreeSet<SocketAddr> {
+    let ensemble = flag.trim().strip_prefix("zk://").and_then(|rest| rest.parse::<Ensemble>().ok());
+    resolve(ensemble.map_or_else(Vec::new, |it| it.servers().to_vec())).await.addresses
+}
+
 impl Masters {
     /// Every address of every name, and every master that is registered in ZooKeeper.
     pub async fn addresses(&self) -> MasterAddresses {
@@ -143,15 +161,9 @@ impl Masters {
             }
             Discovery::ZooKeeper(ensemble) => (ensemble.servers().to_vec(), ensemble.masters(MAX_MASTERS).await.ok()),
         };
-        let resolve = |name| tokio::time::timeout(DNS_TIMEOUT, tokio::net::lookup_host(name));
-        let addresses = registered.iter().flatten().filter_map(MasterInfo::socket_address).collect();
-        let mut found = MasterAddresses { addresses, is_complete: registered.is_some() };
-        for resolved in join_all(names.into_iter().map(resolve)).await {
-            match resolved {
-                Ok(Ok(addresses)) => found.addresses.extend(addresses),
-                _ => found.is_complete = false,
-            }
-        }
+        let mut found = resolve(names).await;
+        found.addresses.extend(registered.iter().flatten().filter_map(MasterInfo::socket_address));
+        found.is_complete &= registered.is_some();
         found
     }
 

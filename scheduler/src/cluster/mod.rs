@@ -58,6 +58,7 @@ use futures::stream::{BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
+use mesolet_contract::ExecutorOptions;
 use mesolet_contract::identity::CertificateResponse;
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::Recorder;
@@ -110,8 +111,6 @@ pub struct ClusterOptions {
     pub kubelet_port: Option<u16>,
     /// Whether every Node has an executor, and not only those that have pods.
     pub keep_executors: bool,
-    /// The ports that are closed to pods at every address but a pod's.
-    pub mesos_ports: std::collections::BTreeSet<u16>,
     /// The namespace of the framework's ConfigMap and Lease.
     pub namespace: String,
     /// Limits the writes to pods. Writes to Nodes and Leases never wait behind them.
@@ -172,10 +171,13 @@ impl ClusterOptions {
     /// Returns once the API server answers, and grants every permission that the scheduler needs.
     pub(crate) async fn open_config_map(&self, framework: &Framework) -> Result<FrameworkConfigMap, Error> {
         let client = self.connection.client(Rate::UNLIMITED);
-        let features =
-            NetworkFeatures { load_balancers: self.load_balancers.is_some(), ..NetworkFeatures::of(framework) };
+        let features = self.network_features(&framework.node_config.executor);
         permissions::check(&client, &self.namespace, &framework.name, features).await?;
         Ok(FrameworkConfigMap::new(client, &self.namespace, &framework.name))
+    }
+
+    fn network_features(&self, executor: &ExecutorOptions) -> NetworkFeatures {
+        NetworkFeatures::new(&executor.runtime.network, &executor.network, self.load_balancers.is_some())
     }
 }
 
@@ -184,7 +186,7 @@ impl Cluster {
     /// their tasks.
     pub(crate) async fn start(
         options: ClusterOptions,
-        network: NetworkFeatures,
+        executor: &ExecutorOptions,
         config_map: FrameworkConfigMap,
         master: MasterClient,
         missing_acls: MissingAcls,
@@ -193,6 +195,7 @@ impl Cluster {
     ) -> Result<Self, Error> {
         let (framework, removed_frameworks) = (journal.framework.clone(), journal.removed_frameworks.clone());
         let owner = NodeOwner { framework, removed_frameworks, config_map: config_map.full_name() };
+        let network = options.network_features(executor);
         let ClusterOptions { connection, scheduler_name, agent_selector, kubelet_port, rate, .. } = options;
         let (recorder, event_writer) = Recorder::new(connection.client(EVENT_RATE), &scheduler_name, None);
         let client = connection.client(Rate::UNLIMITED);
@@ -208,11 +211,9 @@ impl Cluster {
             load_balancers: None,
             publisher: Publisher::start(&connection, &recorder, config_map.full_name(), network.policy),
             pod_ranges: PodRanges::new(match network.policy {
-                PolicyEnforcement::Enforced | PolicyEnforcement::TurnedOff => {
-                    RangeSource::Nodes(config_map.full_name())
-                }
+                PolicyEnforcement::Enforced | PolicyEnforcement::TurnedOff => RangeSource::Nodes,
                 PolicyEnforcement::LeftToCni | PolicyEnforcement::RuntimeNetwork => {
-                    RangeSource::Pods(options.mesos_ports)
+                    RangeSource::Pods(executor.mesos_access.mesos_ports.0.clone())
                 }
             }),
             watches: SelectAll::new(),
@@ -297,8 +298,9 @@ impl Cluster {
                 pods.handle_watch(now, core, nodes, *event);
             }
             ClusterEvent::Node(event) => {
-                self.publisher.records.handle_nodes(&event);
-                self.pod_ranges.handle_nodes(&event);
+                if self.publisher.records.handle_nodes(&event) {
+                    self.pod_ranges.set_node_ranges(self.publisher.records.own_ranges());
+                }
                 nodes.handle_watch(now, core, event);
             }
             ClusterEvent::Publisher(event) => return self.publisher.handle_event(now, *event),
@@ -377,6 +379,7 @@ impl Cluster {
 
     /// Starts the calls that the controllers ask for. Each result comes back as a [`ClusterEvent`].
     pub(crate) fn start_calls(&mut self, now: Instant, core: &Core) {
+        self.publisher.records.wind_down(|| self.nodes.agents().all(|agent| core.has_current_settings(agent)));
         self.publisher.start_writes(now);
         if !self.is_listing_tasks
             && let Some(framework) = core.framework_id().filter(|_| core.is_subscribed())

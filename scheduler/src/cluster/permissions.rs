@@ -1,4 +1,5 @@
-//! Checks at startup that RBAC grants the scheduler and the nodes every permission that they will need.
+//! Checks that RBAC grants the scheduler and the nodes the permissions that they need: at startup, for `doctor`, and
+//! periodically while the scheduler leads.
 
 use std::time::{Duration, Instant};
 
@@ -8,12 +9,13 @@ use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::GetParams;
 use kube::{Api, Client};
+use mesolet_config::PodNetworkMode;
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::{FORBIDDEN_GRACE, explain, is_credential_failure, status_code, watch_as};
 use mesolet_network::policy::NAMESPACE;
 
 use super::access_review::{action, denied};
-use super::{identity, node_permissions};
+use super::{FrameworkConfigMap, identity, node_permissions};
 use crate::Error;
 use crate::log::LastWarning;
 use crate::network_features::{NetworkFeatures, PolicyEnforcement};
@@ -75,6 +77,7 @@ pub(super) async fn check(
     let (mut log, mut was_ready, mut denied_since) = (LastWarning::default(), false, None);
     loop {
         let checked = async {
+            let features = with_stored_network(client, namespace, config_map, features).await?;
             node_permissions::grant(client, features).await?;
             missing_permissions(client, namespace, config_map, features).await
         };
@@ -105,6 +108,26 @@ pub(super) async fn check(
     }
 }
 
+/// With no `--pod-network`, the cluster keeps the network that its journal names.
+async fn with_stored_network(
+    client: &Client,
+    namespace: &str,
+    config_map: &str,
+    mut features: NetworkFeatures,
+) -> kube::Result<NetworkFeatures> {
+    if std::mem::take(&mut features.assumes_network) {
+        let stored = match Api::namespaced(client.clone(), namespace).get_opt(config_map).await {
+            // The caller reports this as a missing permission.
+            Err(error) if status_code(&error) == Some(403) => None,
+            stored => stored?,
+        };
+        if stored.and_then(|it| FrameworkConfigMap::journal_of(&it).ok()?.pod_network) == Some(PodNetworkMode::Cni) {
+            features.policy = PolicyEnforcement::LeftToCni;
+        }
+    }
+    Ok(features)
+}
+
 async fn is_ready(client: &Client) -> bool {
     let Ok(request) = kube::core::Request::new("").get("readyz", &GetParams::default()) else { return false };
     client.request_text(request).await.is_ok()
@@ -118,6 +141,7 @@ pub async fn missing_permissions(
     framework: &str,
     features: NetworkFeatures,
 ) -> kube::Result<Vec<String>> {
+    let features = with_stored_network(client, namespace, framework, features).await?;
     let approval = |signer: &str| ResourceAttributes {
         name: Some(signer.to_owned()),
         ..action("certificates.k8s.io", "signers", "approve", None)
@@ -193,6 +217,14 @@ mod tests {
 
     use super::*;
 
+    async fn serve(api_server: axum::Router) -> Client {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+        tokio::spawn(axum::serve(listener, api_server).into_future());
+        mesolet_daemon::tls::install_provider();
+        Connection::new(config).unwrap().client(Rate::UNLIMITED)
+    }
+
     /// The API server answers 403 until it has been asked twice whether it is ready.
     async fn check_while_starting(allowed: bool) -> Result<(), Error> {
         let asked = Arc::new(AtomicUsize::new(0));
@@ -208,17 +240,33 @@ mod tests {
                 _ => (StatusCode::OK, Json(json!({"spec": {}, "status": {"allowed": allowed}}))),
             }
         };
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
-        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
-        mesolet_daemon::tls::install_provider();
-        let features = NetworkFeatures::new(&Default::default(), &Default::default());
-        check(&Connection::new(config).unwrap().client(Rate::UNLIMITED), "n", "f", features).await
+        let client = serve(axum::Router::new().fallback(answer)).await;
+        let features = NetworkFeatures::new(&Default::default(), &Default::default(), true);
+        check(&client, "n", "f", features).await
     }
 
     #[tokio::test]
     async fn only_a_ready_api_servers_denial_is_final() {
         check_while_starting(true).await.unwrap();
         assert!(matches!(check_while_starting(false).await, Err(Error::MissingPermissions(_))));
+    }
+
+    #[tokio::test]
+    async fn a_stored_cni_network_needs_no_permission_for_policies_unless_a_flag_overrides_it() {
+        let answer = |uri: Uri, review: String| async move {
+            let journal = r#"{"version":1,"framework":"f","generation":1,"runs":[],"pod_network":"cni"}"#;
+            Json(match uri.path() {
+                "/api/v1/namespaces/n/configmaps/f" => json!({"data": {"journal.json": journal}}),
+                "/api/v1/namespaces" => json!({"metadata": {}, "items": [{}]}),
+                _ => json!({"spec": {}, "status": {"allowed": !review.contains("networkpolicies")}}),
+            })
+        };
+        let client = serve(axum::Router::new().fallback(answer)).await;
+        for (pod_network, is_missing) in [(None, false), (Some(PodNetworkMode::Mesolet), true)] {
+            let pods = mesolet_config::NetworkOptions { pod_network, ..<_>::default() };
+            let features = NetworkFeatures::new(&pods, &Default::default(), true);
+            let missing = missing_permissions(&client, "n", "f", features).await.unwrap();
+            assert_eq!(!missing.is_empty(), is_missing, "{missing:?}");
+        }
     }
 }

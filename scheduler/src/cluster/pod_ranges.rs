@@ -10,79 +10,66 @@ use mesolet_pod::PodExt;
 use tokio::sync::watch;
 
 use super::network::pod_addresses;
-use super::nodes::object::ObservedNode;
 
 /// Every node gets the whole list at each change. A pod beyond it cannot be reached on those ports from other nodes.
 const MAX_RANGES: usize = 10_000;
 
 pub(super) enum RangeSource {
-    /// On mesolet's network: the ranges of the Nodes that name this ConfigMap as their framework's.
-    Nodes(String),
+    /// On mesolet's network: the ranges of the framework's Nodes.
+    Nodes,
     /// Another network need not use the Nodes' ranges, so there it is the pods that declare one of these ports.
     Pods(BTreeSet<u16>),
 }
 
 pub(super) struct PodRanges {
     source: RangeSource,
-    /// By the Node's name, or the pod's UID.
-    ranges: BTreeMap<String, Vec<IpNet>>,
+    /// With [`RangeSource::Pods`], by the pod's UID.
+    by_pod: BTreeMap<String, Vec<IpNet>>,
     merged: watch::Sender<BTreeSet<IpNet>>,
 }
 
 impl PodRanges {
     pub(super) fn new(source: RangeSource) -> Self {
-        Self { source, ranges: BTreeMap::new(), merged: <_>::default() }
+        Self { source, by_pod: BTreeMap::new(), merged: <_>::default() }
     }
 
     pub(super) fn subscribe(&self) -> watch::Receiver<BTreeSet<IpNet>> {
         self.merged.subscribe()
     }
 
-    pub(super) fn handle_nodes(&mut self, event: &Watched<Box<ObservedNode>>) {
-        let RangeSource::Nodes(owner) = &self.source else { return };
-        let is_changed = update(&mut self.ranges, event, |node| {
-            let is_own = node.config_map.as_ref() == Some(owner);
-            (node.node.name.to_string(), if is_own { node.settings.pod_ranges() } else { Vec::new() })
-        });
-        self.merge_if(is_changed);
+    pub(super) fn set_node_ranges(&self, ranges: impl Iterator<Item = IpNet>) {
+        if let RangeSource::Nodes = self.source {
+            self.merge(ranges);
+        }
     }
 
     pub(super) fn handle_pods(&mut self, event: &Watched<Pod>) {
         let RangeSource::Pods(ports) = &self.source else { return };
-        let is_changed = update(&mut self.ranges, event, |pod| {
+        let entry = |pod: &Pod| {
             let mut declared = pod.all_containers().flat_map(|container| container.ports.iter().flatten());
             let listens = declared.any(|it| it.container_port.try_into().is_ok_and(|port| ports.contains(&port)));
             let addresses = if listens { pod_addresses(pod) } else { Vec::new() };
-            (pod.uid().unwrap_or_default(), addresses.into_iter().map(IpNet::from).collect())
-        });
-        self.merge_if(is_changed);
-    }
-
-    fn merge_if(&self, is_changed: bool) {
+            (pod.uid().unwrap_or_default(), Vec::from_iter(addresses.into_iter().map(IpNet::from)))
+        };
+        let is_changed = match event {
+            Watched::Listed(all) => {
+                self.by_pod = all.iter().map(entry).filter(|(_, ranges)| !ranges.is_empty()).collect();
+                true
+            }
+            Watched::Applied(pod) => match entry(pod) {
+                (uid, ranges) if ranges.is_empty() => self.by_pod.remove(&uid).is_some(),
+                (uid, ranges) => self.by_pod.insert(uid, ranges.clone()) != Some(ranges),
+            },
+            Watched::Deleted(pod) => self.by_pod.remove(&entry(pod).0).is_some(),
+            Watched::Failed(_) => false,
+        };
         if is_changed {
-            let merged = IpNet::aggregate(&self.ranges.values().flatten().copied().collect());
-            self.merged.send_replace(merged.into_iter().take(MAX_RANGES).collect());
+            self.merge(self.by_pod.values().flatten().copied());
         }
     }
-}
 
-/// Returns whether anything may have changed.
-fn update<K>(
-    known: &mut BTreeMap<String, Vec<IpNet>>,
-    event: &Watched<K>,
-    entry: impl Fn(&K) -> (String, Vec<IpNet>),
-) -> bool {
-    match event {
-        Watched::Listed(all) => {
-            *known = all.iter().map(entry).filter(|(_, ranges)| !ranges.is_empty()).collect();
-            true
-        }
-        Watched::Applied(object) => match entry(object) {
-            (key, ranges) if ranges.is_empty() => known.remove(&key).is_some(),
-            (key, ranges) => known.insert(key, ranges.clone()) != Some(ranges),
-        },
-        Watched::Deleted(object) => known.remove(&entry(object).0).is_some(),
-        Watched::Failed(_) => false,
+    fn merge(&self, ranges: impl Iterator<Item = IpNet>) {
+        self.merged.send_replace(IpNet::aggregate(&ranges.collect()).into_iter().take(MAX_RANGES).collect());
     }
 }
 

@@ -255,6 +255,12 @@ impl Core {
         self.agents.executor(id).map(|it| &it.id).filter(|_| self.rollout.awaits_restart(id, &self.launch_config))
     }
 
+    /// Whether the agent is known to run no executor, or one that has all of this scheduler's settings.
+    pub(crate) fn has_current_settings(&self, id: &AgentId) -> bool {
+        self.agents.get(id).is_some_and(|agent| agent.is_known_to_have_no_executor())
+            || self.rollout.state(id, &self.launch_config).0 == RolloutState::Current
+    }
+
     pub(crate) fn rollout_counts(&self) -> BTreeMap<RolloutState, usize> {
         let mut counts = BTreeMap::new();
         for (id, _) in self.agents.iter().filter(|(_, agent)| agent.pod_executor().is_some()) {

@@ -120,6 +120,7 @@ impl Driver {
             endpoints: MesosEndpoints::new(
                 access.close_mesos.then(|| access.mesos_ports.0.clone()),
                 framework.masters.clone(),
+                master.clone(),
             ),
             client: SchedulerClient::new(framework.masters, &framework.client)?,
             subscribe: call::Subscribe { framework_info, offer_constraints, suppressed_roles: vec![] },

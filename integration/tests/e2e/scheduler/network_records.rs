@@ -290,7 +290,8 @@ fn missing_rights_are_named_or_repaired_and_teardown_spares_another_framework() 
 #[ignore = "make test-long"]
 fn why_agrees_with_real_connections() {
     let machine = Machine::without_runtime();
-    let cluster = machine.start_cluster(Runtime::Cri, 2, &[]);
+    let settings = format!("--arg=scheduler=--settings={}", machine.write("settings.yaml", "{}").display());
+    let cluster = machine.start_cluster(Runtime::Cri, 2, &[&settings, "--arg=scheduler=--leader-elect=false"]);
     for (name, node) in [("web", "agent-1"), ("db", "agent-2")] {
         let command = ["sh", "-c", "httpd -p 80 -h /; exec httpd -f -p 81 -h /"];
         let mut pod = pod(name, json!({"nodeName": node, "containers": [{"command": command}]}));
@@ -321,4 +322,20 @@ fn why_agrees_with_real_connections() {
     agree("10.201.0.1", "5050", "mesos-port");
     cluster.kubectl(&["label", "pod/web", "app=other", "--overwrite"]);
     agree(&db, "80", "ingress");
+
+    machine.step("with policy off, records are published until the executors are upgraded");
+    let restart_scheduler = |settings: &str| {
+        cluster.stop("scheduler");
+        machine.write("settings.yaml", settings);
+        cluster.start("scheduler");
+    };
+    let records = || cluster.kubectl(&["get", "--raw", RECORDS]);
+    restart_scheduler("{network-policy: false, upgrade-parallelism: 0}");
+    wait_for("the new scheduler", || cluster.list("events").iter().any(|it| it["reason"] == "NotEnforced"));
+    cluster.kubectl(&["label", "pod/web", "app=web", "--overwrite"]);
+    let connect = ["exec", "web", "--", "nc", "-w", "1", &db, "80", "-e", "true"];
+    wait_for("the new label to let the pod in", || cluster.try_kubectl(&connect).code == 0);
+    assert!(records().contains("pod.v1"));
+    restart_scheduler("{network-policy: false}");
+    wait_for("the records to go", || !records().contains("pod.v1"));
 }

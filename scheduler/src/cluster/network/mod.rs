@@ -4,11 +4,11 @@
 //! | module | job |
 //! |---|---|
 //! | `records` | Pure. The controller that decides which records to write. |
-//! | `claims`, `ranges` | Pure. Which pod has an address, and which Node has a range. |
+//! | `addresses`, `ranges` | Pure. Which pod has an address, and which Node has a range. |
 //! | `record` | One record in memory, and the API calls that write it. |
 //! | `policy_events` | Warnings on policies that are not applied. |
 
-mod claims;
+mod addresses;
 mod policy_events;
 mod ranges;
 mod record;
@@ -27,7 +27,7 @@ use mesolet_kubeapi::{Connection, Rate, Watched, explain, status_code, watch_as}
 use mesolet_network::policy::{NAMESPACE, PodRecord};
 use tokio::task::JoinSet;
 
-pub use self::claims::pod_addresses;
+pub use self::addresses::pod_addresses;
 use self::record::{Published, WriteOutcome};
 use self::records::RecordController;
 pub(crate) use self::records::RecordCounts;

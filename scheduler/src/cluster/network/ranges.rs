@@ -57,6 +57,10 @@ impl Ranges {
         self.by_owner.keys()
     }
 
+    pub(super) fn of_owner(&self, owner: &str) -> impl Iterator<Item = IpNet> {
+        self.by_owner.get(owner).into_iter().flatten().copied()
+    }
+
     pub(super) fn has_nodes(&self, owner: &str) -> bool {
         self.by_owner.contains_key(owner)
     }

@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Instant;
 
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_kubeapi::{Watched, is_older_version};
 
-use super::claims::{Claim, Claims, bounds};
+use super::addresses::{AddressReport, AddressReports, bounds};
 use super::ranges::{NodeRanges, Ranges};
 use super::record::{Published, RecordWrite, WriteOutcome};
 use crate::cluster::nodes::object::ObservedNode;
@@ -30,23 +31,38 @@ pub(crate) struct RecordController {
     owner: String,
     /// If false, it only removes the records that it owns.
     publishes: bool,
+    /// Policies have been turned off. It publishes only for executors that still enforce them.
+    is_winding_down: bool,
     ranges: Ranges,
-    claims: Claims,
+    reports: AddressReports,
     published: BTreeMap<IpAddr, Published>,
     /// Nothing is written until the Nodes, the pods and the records have all been listed.
     has_nodes: bool,
     has_pods: bool,
     has_records: bool,
     queue: WorkQueue<IpAddr>,
-    /// The watch reported on these while a write was in flight, so that write's answer may be the older news.
+    /// The watch reported on these while a write was in flight, so that write's answer may be out of date.
     overtaken: BTreeSet<IpAddr>,
     /// The API server refuses to update these. A stale record would let a relabelled pod in, so they are deleted.
     refused: BTreeSet<IpAddr>,
 }
 
 impl RecordController {
-    pub(super) fn new(owner: String, publishes: bool) -> Self {
-        Self { owner, publishes, ..Self::default() }
+    pub(super) fn new(owner: String, is_enforced: bool) -> Self {
+        Self { owner, publishes: true, is_winding_down: !is_enforced, ..Self::default() }
+    }
+
+    /// Stops publishing if policies are off and no executor has an earlier scheduler's settings.
+    pub(crate) fn wind_down(&mut self, are_executors_current: impl FnOnce() -> bool) {
+        if self.is_winding_down && are_executors_current() {
+            (self.publishes, self.is_winding_down, self.reports) = (false, false, AddressReports::default());
+            self.check_all();
+        }
+    }
+
+    /// The ranges of the framework's own Nodes.
+    pub(crate) fn own_ranges(&self) -> impl Iterator<Item = IpNet> {
+        self.ranges.of_owner(&self.owner)
     }
 
     pub(super) fn owner(&self) -> &str {
@@ -55,9 +71,9 @@ impl RecordController {
 
     pub(crate) fn handle_pods(&mut self, event: &Watched<Pod>) {
         let changed = match event {
-            Watched::Listed(pods) if self.publishes => self.claims.replace_all(pods),
-            Watched::Applied(pod) if self.publishes => self.claims.set(pod),
-            Watched::Deleted(pod) => self.claims.remove(pod),
+            Watched::Listed(pods) if self.publishes => self.reports.replace_all(pods),
+            Watched::Applied(pod) if self.publishes => self.reports.set(pod),
+            Watched::Deleted(pod) => self.reports.remove(pod),
             _ => Vec::new(),
         };
         for address in &changed {
@@ -66,7 +82,8 @@ impl RecordController {
         self.has_pods |= matches!(event, Watched::Listed(_));
     }
 
-    pub(crate) fn handle_nodes(&mut self, event: &Watched<Box<ObservedNode>>) {
+    /// Returns whether a Node's ranges have changed.
+    pub(crate) fn handle_nodes(&mut self, event: &Watched<Box<ObservedNode>>) -> bool {
         let ranges_of = |node: &ObservedNode| {
             let owner = node.config_map.clone().or(node.framework.clone());
             (node.node.name.to_string(), Some(NodeRanges { ranges: node.settings.pod_ranges(), owner }))
@@ -79,26 +96,31 @@ impl RecordController {
             }
             Watched::Applied(node) => BTreeMap::from([ranges_of(node)]),
             Watched::Deleted(node) => BTreeMap::from([(node.node.name.to_string(), None)]),
-            Watched::Failed(_) => return,
+            Watched::Failed(_) => return false,
         };
-        let owners = Vec::from_iter(self.ranges.owners().cloned());
+        let (owners, mut is_changed) = (Vec::from_iter(self.ranges.owners().cloned()), false);
         for (name, node) in changes {
             for range in self.ranges.set(&name, node) {
+                is_changed = true;
                 let published = self.published.range(bounds(&range)).map(|(address, _)| *address);
-                self.claims.addresses_in(&range).chain(published).for_each(|address| self.queue.add(&address));
+                self.reports.addresses_in(&range).chain(published).for_each(|address| self.queue.add(&address));
             }
         }
         if !self.ranges.owners().eq(&owners) {
             self.check_all();
         }
+        is_changed
     }
 
     /// A ConfigMap that is no record comes as `None`.
     pub(super) fn handle_records(&mut self, event: Watched<Option<Published>>) {
         let (record, exists) = match event {
             Watched::Listed(records) => {
-                self.has_records = true;
                 self.published = records.into_iter().flatten().map(|record| (record.address, record)).collect();
+                // If the framework has no records, its last scheduler published none, and no executor needs any.
+                if !std::mem::replace(&mut self.has_records, true) && self.counts().published == 0 {
+                    self.wind_down(|| true);
+                }
                 self.overtaken.extend(self.queue.in_flight());
                 return self.check_all();
             }
@@ -126,7 +148,7 @@ impl RecordController {
     }
 
     fn check_all(&mut self) {
-        self.claims.addresses().chain(self.published.keys().copied()).for_each(|address| self.queue.add(&address));
+        self.reports.addresses().chain(self.published.keys().copied()).for_each(|address| self.queue.add(&address));
     }
 
     pub(super) fn handle_written(&mut self, now: Instant, address: IpAddr, outcome: WriteOutcome) {
@@ -160,11 +182,11 @@ impl RecordController {
 
     fn decide(&self, address: IpAddr) -> Option<RecordWrite> {
         // A node writes its pods' statuses, so it could name any address.
-        let is_in_range = |claim: &Claim| {
-            self.ranges.get(&claim.node).is_some_and(|node| node.ranges.iter().any(|range| range.contains(&address)))
+        let is_in_range = |report: &AddressReport| {
+            self.ranges.get(&report.node).is_some_and(|node| node.ranges.iter().any(|range| range.contains(&address)))
         };
-        let holder = self.claims.holder(address, is_in_range);
-        let wanted = holder.filter(|claim| self.publishes_for(&claim.node)).map(|claim| &claim.content);
+        let holder = self.reports.holder(address, is_in_range);
+        let wanted = holder.filter(|report| self.publishes_for(&report.node)).map(|report| &report.content);
         let Some(record) = self.published.get(&address) else {
             return wanted.map(|content| RecordWrite::Put { content: content.clone(), version: None });
         };
@@ -203,10 +225,11 @@ impl RecordController {
                 && (self.ranges.is_in_range_of(&self.owner, record.address) || is_abandoned())
     }
 
-    /// A deleted Node is created again with its range, and its pods run on meanwhile. Their records stay while true.
+    /// Whether the record still describes a pod whose Node has been deleted. Such a pod keeps running, and the
+    /// scheduler creates its Node again with the same range, so the record is kept.
     fn awaits_node(&self, record: &Published) -> bool {
-        let holder = self.claims.holder(record.address, |claim| self.ranges.get(&claim.node).is_none());
-        holder.is_some_and(|claim| claim.content == record.content)
+        let holder = self.reports.holder(record.address, |report| self.ranges.get(&report.node).is_none());
+        holder.is_some_and(|report| report.content == record.content)
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {

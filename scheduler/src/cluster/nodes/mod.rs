@@ -122,6 +122,11 @@ impl NodeController {
         self.nodes.get(name)?.agent.as_ref()
     }
 
+    /// The agents of this framework's Nodes, also those that are unreachable.
+    pub(super) fn agents(&self) -> impl Iterator<Item = &AgentId> {
+        self.nodes.values().filter_map(|tracked| tracked.agent.as_ref())
+    }
+
     pub(super) fn object(&self, name: &str) -> Option<&ObservedNode> {
         self.nodes.get(name)?.object.as_deref()
     }

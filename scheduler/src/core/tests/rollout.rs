@@ -51,6 +51,8 @@ fn one_executor_upgrades_first_and_then_a_few_at_a_time() {
     let counts = serde_json::to_string(&fixture.core.rollout_counts()).unwrap();
     assert_eq!(counts, r#"{"unknown":1,"waiting":3,"upgrading":1}"#);
     fixture.report(&["a"], Current);
+    let is_current = ["a", "b", "e", "unlisted"].map(|agent| fixture.core.has_current_settings(&agent.into()));
+    assert_eq!(is_current, [true, false, false, false]);
     assert_eq!(fixture.told_to_begin(2), "bc");
     fixture.report(&["c", "e"], Current);
     assert_eq!(fixture.told_to_begin(2), "bd");

@@ -47,8 +47,8 @@ impl Api {
     }
 
     /// Replaces the owner's earlier controller.
-    fn start(&mut self, owner: &str, publishes: bool) {
-        let mut controller = RecordController::new(owner.to_owned(), publishes);
+    fn start(&mut self, owner: &str, is_enforced: bool) {
+        let mut controller = RecordController::new(owner.to_owned(), is_enforced);
         controller.handle_records(Watched::Listed(self.records.values().map(Published::of).collect()));
         controller.handle_nodes(&Watched::Listed(self.nodes.values().map(ObservedNode::of).collect()));
         assert_eq!(controller.poll_write(self.now), None);
@@ -61,13 +61,13 @@ impl Api {
         let metadata = json!({"name": number.to_string(), "annotations": owner.map(|it| json!({CONFIG_MAP: it}))});
         let node = json!({"metadata": metadata, "spec": {"podCIDR": format!("10.0.{number}.0/24")}});
         let node = serde_json::from_value(node).unwrap();
-        self.controllers.iter_mut().for_each(|it| it.handle_nodes(&Watched::Applied(ObservedNode::of(&node))));
+        self.controllers.iter_mut().for_each(|it| _ = it.handle_nodes(&Watched::Applied(ObservedNode::of(&node))));
         self.nodes.insert(number, node);
     }
 
     fn delete_node(&mut self, number: u8) {
         let event = Watched::Deleted(ObservedNode::of(&self.nodes.remove(&number).unwrap()));
-        self.controllers.iter_mut().for_each(|it| it.handle_nodes(&event));
+        self.controllers.iter_mut().for_each(|it| _ = it.handle_nodes(&event));
     }
 
     fn set_pod(&mut self, pod: Pod) {
@@ -237,6 +237,7 @@ fn two_frameworks_leave_each_others_records_alone() {
     (1..4).for_each(|node| api.set_pod(pod(&format!("p{node}"), node, &format!("{node}.2"), 0)));
     assert_eq!((api.settle(), api.writes), (["1.2 p1 a", "2.2 p2 b", "3.2 p3 a"].map(String::from).into(), 3));
     api.start("a", false);
+    api.controllers.iter_mut().for_each(|it| it.wind_down(|| true));
     assert_eq!(api.settle(), ["2.2 p2 b", "3.2 p3 b"]);
 
     // The second framework goes with no teardown.
@@ -246,4 +247,20 @@ fn two_frameworks_leave_each_others_records_alone() {
     assert_eq!(api.settle(), ["1.2 p1 a", "2.2 p2 b", "3.2 p3 b"]);
     api.delete_node(2);
     assert_eq!(api.settle(), ["1.2 p1 a", "3.2 p3 a"]);
+}
+
+#[test]
+fn with_policies_turned_off_it_publishes_until_no_executor_enforces_them() {
+    let mut api = Api::new();
+    api.set_pod(pod("web", 1, "1.2", 0));
+    api.settle();
+    api.start("a", false);
+    api.controllers[0].wind_down(|| false);
+    api.set_pod(pod("db", 1, "1.3", 0));
+    assert_eq!(api.settle(), ["1.2 web a", "1.3 db a"]);
+    api.controllers[0].wind_down(|| true);
+    assert_eq!(api.settle(), [""; 0]);
+
+    api.start("a", false);
+    assert_eq!((api.settle().len(), api.writes), (0, 0));
 }

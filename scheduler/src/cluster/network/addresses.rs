@@ -15,7 +15,7 @@ use crate::cluster::pods::status::is_terminal;
 
 /// A pod's report that it has an address.
 #[derive(PartialEq)]
-pub(super) struct Claim {
+pub(super) struct AddressReport {
     uid: Box<str>,
     pub(super) node: Box<str>,
     since: Option<Timestamp>,
@@ -23,25 +23,26 @@ pub(super) struct Claim {
 }
 
 #[derive(Default)]
-pub(super) struct Claims {
+pub(super) struct AddressReports {
     /// In the order in which the pods reported the address.
-    by_address: BTreeMap<IpAddr, Vec<Claim>>,
+    by_address: BTreeMap<IpAddr, Vec<AddressReport>>,
     by_pod: BTreeMap<Box<str>, Box<[IpAddr]>>,
 }
 
-impl Claims {
-    /// Returns the addresses whose claims have changed.
+impl AddressReports {
+    /// Returns the addresses whose reports have changed.
     pub(super) fn set(&mut self, pod: &Pod) -> Vec<IpAddr> {
         let (uid, addresses) = (pod.metadata.uid.as_deref().unwrap_or_default(), pod_addresses(pod));
         let mut changed = self.release(uid, &addresses);
         for &address in &addresses {
             let node = pod.pod_spec().node_name.as_deref().unwrap_or_default().into();
-            let claim = Claim { uid: uid.into(), node, since: sandbox_start(pod), content: Content::new(pod, address) };
-            let claims = self.by_address.entry(address).or_insert_with(|| Vec::with_capacity(1));
-            match claims.iter_mut().find(|known| known.uid == claim.uid) {
-                Some(known) if *known == claim => continue,
-                Some(known) => *known = claim,
-                None => claims.push(claim),
+            let report =
+                AddressReport { uid: uid.into(), node, since: sandbox_start(pod), content: Content::new(pod, address) };
+            let reports = self.by_address.entry(address).or_insert_with(|| Vec::with_capacity(1));
+            match reports.iter_mut().find(|known| known.uid == report.uid) {
+                Some(known) if *known == report => continue,
+                Some(known) => *known = report,
+                None => reports.push(report),
             }
             changed.push(address);
         }
@@ -70,19 +71,19 @@ impl Claims {
         let mut released = Vec::from(self.by_pod.remove(uid).unwrap_or_default());
         released.retain(|address| !kept.contains(address));
         for address in &released {
-            let claims = self.by_address.entry(*address).or_default();
-            claims.retain(|claim| *claim.uid != *uid);
-            if claims.is_empty() {
+            let reports = self.by_address.entry(*address).or_default();
+            reports.retain(|report| *report.uid != *uid);
+            if reports.is_empty() {
                 self.by_address.remove(address);
             }
         }
         released
     }
 
-    /// Of the claims that `is_valid` accepts, that of the pod which has the address now. A node gives an address out
+    /// Of the reports that `is_valid` accepts, that of the pod which has the address now. A node gives an address out
     /// again as soon as a sandbox is gone, which may be long before the old pod's status says so.
-    pub(super) fn holder(&self, address: IpAddr, is_valid: impl Fn(&Claim) -> bool) -> Option<&Claim> {
-        self.by_address.get(&address)?.iter().filter(|claim| is_valid(claim)).max_by_key(|claim| claim.since)
+    pub(super) fn holder(&self, address: IpAddr, is_valid: impl Fn(&AddressReport) -> bool) -> Option<&AddressReport> {
+        self.by_address.get(&address)?.iter().filter(|report| is_valid(report)).max_by_key(|report| report.since)
     }
 
     pub(super) fn addresses_in(&self, range: &IpNet) -> impl Iterator<Item = IpAddr> {
