@@ -42,6 +42,13 @@ impl Observed {
             Path::NoEndpoints(name) => Finding::new(Denied, "no-endpoints", "the Service has no ready endpoint")
                 .fix("Check its selector and targetPort, and that its pods are ready.")
                 .report(EndReport { name: name.clone(), ..<_>::default() }, None, Vec::new()),
+            Path::NoLocalEndpoints(name) => {
+                let message =
+                    "the Service has internalTrafficPolicy: Local, and no ready endpoint on the client's node";
+                let finding = Finding::new(Denied, "no-endpoints", message)
+                    .fix("Run one of its pods on every node, or set internalTrafficPolicy: Cluster.");
+                finding.report(EndReport { name: name.clone(), ..<_>::default() }, None, Vec::new())
+            }
             Path::Forwarded(address, name) => {
                 let message = format!(
                     "a node passes this port on to {name}. Policies may then see the node's address as the client's"
@@ -78,7 +85,7 @@ impl Observed {
             port,
         };
         let policies = self.policy_reports(connection);
-        let is_foreign = |end: &End| end.report.node.as_ref().is_some_and(|node| self.foreign_nodes.contains(node));
+        let is_foreign = |end: &End| end.is_on(&self.foreign_nodes);
         let is_elsewhere = [client, server].into_iter().all(|end| end.pod.is_none() || is_foreign(end));
         let enforcement = if is_elsewhere { PolicyEnforcement::LeftToCni } else { self.enforcement };
         let mesos = self.closed_mesos(client, server, port).filter(|_| !is_foreign(client));
@@ -105,7 +112,48 @@ impl Observed {
                 _ => finding,
             }
         });
-        (finding, policies)
+        (self.unless_in_doubt(finding, [client, server], port, &policies), policies)
+    }
+
+    fn is_on_own_network(&self) -> bool {
+        matches!(self.enforcement, PolicyEnforcement::Enforced | PolicyEnforcement::TurnedOff)
+    }
+
+    /// Makes the verdict unknown if it rests on a node that may enforce nothing, or on a policy that may allow nothing.
+    fn unless_in_doubt(
+        &self,
+        finding: Finding,
+        ends: [&End; 2],
+        port: Option<(Protocol, u16)>,
+        policies: &[PolicyReport],
+    ) -> Finding {
+        let unannounced = ends.into_iter().find(|end| end.pod.is_some() && end.is_on(&self.unannounced_nodes));
+        if let Some(node) = unannounced.and_then(|end| end.report.node.as_ref())
+            && matches!(finding.verdict, Denied | Partly)
+            && self.is_on_own_network()
+        {
+            let message = format!("the executor on {node} may be too old to enforce this: {}", finding.message);
+            return Finding::new(Unknown, "old-executor", message)
+                .fix("`mesolet status` shows whether it is upgraded.");
+        }
+        let is_refused = |policy: &&PolicyReport| self.refused_policies.contains(&policy.name);
+        let refused = Direction::BOTH.into_iter().find_map(|direction| {
+            let allows =
+                |it: &&PolicyReport| it.direction == direction.name() && it.rules.iter().any(RuleReport::allows);
+            let mut allowing = policies.iter().filter(allows);
+            // With no port, each policy may open ports that no other does.
+            allowing.clone().find(is_refused).filter(|_| port.is_none() || allowing.all(|it| is_refused(&it)))
+        });
+        match refused
+            .filter(|_| matches!(finding.verdict, Allowed | Partly) && self.enforcement == PolicyEnforcement::Enforced)
+        {
+            Some(PolicyReport { name, .. }) => {
+                let message = format!("{name} would allow it, but a node that cannot apply that policy denies it");
+                Finding::new(Unknown, "refused-policy", message)
+                    .fix("Merge the namespace's policies, or narrow their peers.")
+            }
+            None => finding,
+        }
     }
 
     fn closed_mesos(&self, client: &End, server: &End, port: Option<(Protocol, u16)>) -> Option<Finding> {
@@ -114,7 +162,7 @@ impl Observed {
         let is_exempt = label.is_some_and(|value| value == "true") || self.mesos_access_namespaces.contains(namespace);
         // On another network, a node knows another node's pod only if that declares one of these ports.
         let is_known_pod = server.pod.is_some()
-            && (self.enforcement != PolicyEnforcement::LeftToCni
+            && (self.is_on_own_network()
                 || client.report.node == server.report.node
                 || server.declared_ports.contains(&port.into()));
         if is_exempt || is_known_pod || !self.mesos.contains(SocketAddr::new(server.report.address?, port)) {

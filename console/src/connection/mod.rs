@@ -25,9 +25,10 @@ use k8s_openapi::api::core::v1::{ConfigMap, Event, Namespace, Node};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::ListParams;
 use kube::{Client, ResourceExt};
+use mesolet_contract::annotations::EXECUTOR_ID;
 use mesolet_contract::mesos_access;
-use mesolet_network::policy::{FAILED_TO_APPLY, NAMESPACE, PodRecord, Policy};
-use mesolet_network::protected;
+use mesolet_network::policy::{FAILED_TO_APPLY, NAMESPACE, PodRecord};
+use mesolet_network::{PEER_ANNOTATION, protected};
 use mesolet_pod::NamespacedName;
 use mesolet_scheduler::{CONFIG_MAP, FRAMEWORK_ID, LeaderRecord, PolicyEnforcement};
 
@@ -49,7 +50,7 @@ pub async fn ask(
 ) -> Result<ConnectionReport, Error> {
     let (reader, mut notes) = (Reader(api), Vec::new());
     let from = End::of_pod(&reader.pod(&client.namespace, &client.name, "").await?);
-    let paths = reader.paths(&client.namespace, to).await?;
+    let paths = reader.paths(&client.namespace, from.report.node.as_deref(), to).await?;
     let servers = paths.iter().filter_map(|path| if let Path::To(server, _) = path { Some(server) } else { None });
     let ends = Vec::from_iter([&from].into_iter().chain(servers));
 
@@ -60,12 +61,16 @@ pub async fn ask(
         });
         notes.push(format!("this assumes that mesolet enforces policies: {cause}"));
     }
-    let (policies, namespaces, records, mesos) = Default::default();
+    let nodes = nodes_of(&reader, &ends).await.unwrap_or_default();
+    let names = |is_wanted: fn(&Node) -> bool| nodes.iter().filter(|it| is_wanted(it)).map(Node::name_any).collect();
+    let (policies, refused_policies, namespaces, records, mesos) = Default::default();
     let mut observed = Observed {
         enforcement: enforcement.unwrap_or(PolicyEnforcement::Enforced),
         mesos_access_namespaces: leader.unwrap_or_default().mesos_access_namespaces,
-        foreign_nodes: foreign_nodes(&reader, &ends).await.unwrap_or_default(),
+        foreign_nodes: names(|node| [FRAMEWORK_ID, CONFIG_MAP].iter().all(|key| !has_annotation(node, key))),
+        unannounced_nodes: names(|node| has_annotation(node, EXECUTOR_ID) && !has_annotation(node, PEER_ANNOTATION)),
         policies,
+        refused_policies,
         namespaces,
         records,
         mesos,
@@ -74,8 +79,11 @@ pub async fn ask(
         let labels = get::<Namespace>(reader.all(), namespace).await?.and_then(|it| it.metadata.labels);
         observed.namespaces.insert(namespace.clone(), labels.unwrap_or_default());
         let policies = list::<NetworkPolicy>(reader.within(namespace), ListParams::default()).await?;
-        notes.extend(refusals(&reader, namespace, &policies).await.unwrap_or_default());
-        observed.policies.extend(policies.iter().map(Policy::new));
+        for (policy, note) in refusals(&reader, namespace, &policies).await.unwrap_or_default() {
+            observed.refused_policies.insert(policy);
+            notes.push(note);
+        }
+        observed.add_policies(policies, from.report.address);
     }
     if let Err(error) = read_published(&reader, &ends, &mut observed).await {
         notes.push(format!("this leaves out Mesos's closed ports, and assumes that nodes know these pods: {error}"));
@@ -104,21 +112,29 @@ async fn read_published(reader: &Reader, ends: &[&End], observed: &mut Observed)
     Ok(())
 }
 
-/// A node may refuse a policy that is valid by itself, and says so only in an event.
-async fn refusals(reader: &Reader, namespace: &str, policies: &[NetworkPolicy]) -> Result<BTreeSet<String>, Error> {
+/// A node may refuse a policy that is valid by itself, and says so only in an event. Returns each name with a note.
+async fn refusals(
+    reader: &Reader,
+    namespace: &str,
+    policies: &[NetworkPolicy],
+) -> Result<BTreeSet<(String, String)>, Error> {
     let refused = ListParams::default().fields(&format!("involvedObject.kind=NetworkPolicy,reason={FAILED_TO_APPLY}"));
     let note = |event: Event| {
         let policy = policies.iter().find(|policy| policy.metadata.uid == event.involved_object.uid)?;
         let (node, message) = (event.source?.host?, event.message?);
-        Some(format!("the node {node} has lately failed to apply {namespace}/{}: {message}", policy.name_any()))
+        let name = format!("{namespace}/{}", policy.name_any());
+        Some((name.clone(), format!("the node {node} has lately failed to apply {name}: {message}")))
     };
     Ok(list(reader.within(namespace), refused).await?.into_iter().filter_map(note).collect())
 }
 
-async fn foreign_nodes(reader: &Reader, ends: &[&End]) -> Result<BTreeSet<String>, Error> {
-    let is_foreign = |node: &Node| [FRAMEWORK_ID, CONFIG_MAP].iter().all(|key| !node.annotations().contains_key(*key));
+fn has_annotation(node: &Node, key: &str) -> bool {
+    node.annotations().contains_key(key)
+}
+
+async fn nodes_of(reader: &Reader, ends: &[&End]) -> Result<Vec<Node>, Error> {
     let names = BTreeSet::from_iter(ends.iter().filter_map(|end| end.report.node.as_ref()));
     let nodes = stream::iter(names).map(|name| get::<Node>(reader.all(), name)).buffered(CONCURRENT_READS);
     let nodes: Vec<_> = nodes.try_collect().await?;
-    Ok(nodes.into_iter().flatten().filter(is_foreign).map(|node| node.name_any()).collect())
+    Ok(nodes.into_iter().flatten().collect())
 }

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::ResourceExt;
 use mesolet_config::Endpoints;
 use mesolet_network::host_ports::Protocol;
-use mesolet_network::policy::{Namespaces, PodRecord, Policy};
+use mesolet_network::policy::{Namespaces, PodRecord, Policy, over_namespace_limit};
 use mesolet_pod::PodExt;
 use mesolet_scheduler::{PolicyEnforcement, pod_addresses};
 
@@ -21,9 +23,24 @@ pub(super) struct Observed {
     pub(super) records: BTreeMap<IpAddr, Option<PodRecord>>,
     /// Nodes that no mesolet made.
     pub(super) foreign_nodes: BTreeSet<String>,
+    /// Nodes whose executor has not announced itself, as none does that is too old to have a firewall.
+    pub(super) unannounced_nodes: BTreeSet<String>,
+    /// As `NAMESPACE/NAME`, the policies that a node has lately refused or that pass their namespace's limit.
+    pub(super) refused_policies: BTreeSet<String>,
     pub(super) mesos: Endpoints,
     /// The scheduler's `--mesos-access-namespaces`.
     pub(super) mesos_access_namespaces: Vec<String>,
+}
+
+impl Observed {
+    /// Adds the policies of one namespace. `address` gives the pods' IP family.
+    pub(super) fn add_policies(&mut self, mut objects: Vec<NetworkPolicy>, address: Option<IpAddr>) {
+        objects.sort_by_key(ResourceExt::creation_timestamp);
+        let policies = Vec::from_iter(objects.iter().map(Policy::new));
+        let refused = address.map_or_else(Vec::new, |address| over_namespace_limit(&policies, address));
+        self.refused_policies.extend(refused.iter().map(|it| format!("{}/{}", it.namespace, it.name)));
+        self.policies.extend(policies);
+    }
 }
 
 /// One end of a connection.
@@ -40,6 +57,8 @@ pub(super) enum Path {
     To(End, Option<(Protocol, u16)>),
     /// The named Service has no ready endpoint.
     NoEndpoints(String),
+    /// The named Service has `internalTrafficPolicy: Local`, and no endpoint on the client's node.
+    NoLocalEndpoints(String),
     /// A node passes this address and port on to the named Service or pod.
     Forwarded(IpAddr, String),
 }
@@ -65,6 +84,10 @@ impl End {
             report: EndReport { name: address.to_string(), address: Some(address), ..<_>::default() },
             ..Self::default()
         }
+    }
+
+    pub(super) fn is_on(&self, nodes: &BTreeSet<String>) -> bool {
+        self.report.node.as_ref().is_some_and(|node| nodes.contains(node))
     }
 
     pub(super) fn is_host_network_pod(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{Node, Pod, Service};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
 use kube::api::ListParams;
 use mesolet_network::host_ports::Protocol;
@@ -34,8 +34,13 @@ impl Reader {
         get(self.within(namespace), name).await?.ok_or_else(missing)
     }
 
-    /// `namespace` is the client's.
-    pub(super) async fn paths(&self, namespace: &str, to: &Destination) -> Result<Vec<Path>, Error> {
+    /// `namespace` and `node` are the client's.
+    pub(super) async fn paths(
+        &self,
+        namespace: &str,
+        node: Option<&str>,
+        to: &Destination,
+    ) -> Result<Vec<Path>, Error> {
         match &to.host {
             Host::Pod(given, name) => {
                 let hint = "; for a Service, write service/NAME";
@@ -44,13 +49,13 @@ impl Reader {
             Host::Service(given, name) => {
                 let namespace = given.as_deref().unwrap_or(namespace);
                 let missing = || Error::NotFound { kind: "Service", name: format!("{namespace}/{name}"), hint: "" };
-                self.endpoints(&get(self.within(namespace), name).await?.ok_or_else(missing)?, to).await
+                self.endpoints(&get(self.within(namespace), name).await?.ok_or_else(missing)?, node, to).await
             }
-            Host::Address(address) => self.behind(*address, to).await,
+            Host::Address(address) => self.behind(*address, node, to).await,
         }
     }
 
-    async fn behind(&self, address: IpAddr, to: &Destination) -> Result<Vec<Path>, Error> {
+    async fn behind(&self, address: IpAddr, node: Option<&str>, to: &Destination) -> Result<Vec<Path>, Error> {
         if let Some(pod) = self.pod_at(address).await? {
             return Ok(vec![to_pod(&pod, to)?]);
         }
@@ -58,7 +63,7 @@ impl Reader {
         let is_cluster_ip =
             |it: &&Service| has_address(it.spec.iter().flat_map(|it| it.cluster_ips.iter().flatten()), address);
         if let Some(service) = services.iter().find(is_cluster_ip) {
-            return self.endpoints(service, to).await;
+            return self.endpoints(service, node, to).await;
         }
         let port = numbered_port(&address.to_string(), to)?;
         if let Some(port) = port
@@ -109,7 +114,7 @@ impl Reader {
         Ok(list(self.all(), on_node).await?.into_iter().find(has_host_port).map(|pod| pod.full_name().to_string()))
     }
 
-    async fn endpoints(&self, service: &Service, to: &Destination) -> Result<Vec<Path>, Error> {
+    async fn endpoints(&self, service: &Service, node: Option<&str>, to: &Destination) -> Result<Vec<Path>, Error> {
         let (namespace, spec) = (service.namespace().unwrap_or_default(), service.spec.clone().unwrap_or_default());
         if let Some(host) = spec.external_name {
             return Err(Error::ExternalName(format!("{namespace}/{}", service.name_any()), host));
@@ -129,14 +134,15 @@ impl Reader {
         let of_service = ListParams::default().labels(&format!("kubernetes.io/service-name={}", service.name_any()));
         let slices = list::<EndpointSlice>(self.within(&namespace), of_service).await?;
         let (pods, mut paths) = (list::<Pod>(self.within(&namespace), ListParams::default()).await?, Vec::new());
+        let is_headless = spec.cluster_ip.as_deref() == Some("None");
+        let only_on = node.filter(|_| !is_headless && spec.internal_traffic_policy.as_deref() == Some("Local"));
+        let is_used = endpoint_filter(&slices, is_headless, only_on);
         for slice in &slices {
             let targets =
                 slice.ports.iter().flatten().filter(|it| asked.contains(&it.name.as_deref().unwrap_or_default()));
             let targets = targets.map(|it| port_of(it.port, it.protocol.as_ref()));
             let targets = direct.map_or_else(|| Vec::from_iter(targets), |port| vec![port]);
-            for endpoint in
-                slice.endpoints.iter().filter(|it| it.conditions.as_ref().and_then(|it| it.ready) != Some(false))
-            {
+            for endpoint in slice.endpoints.iter().filter(|it| is_used(it)) {
                 let Some(address) = endpoint.addresses.first().and_then(|text| text.parse().ok()) else { continue };
                 let uid = endpoint.target_ref.as_ref().and_then(|target| target.uid.as_ref());
                 let server = match pods.iter().find(|pod| pod.metadata.uid.as_ref() == uid) {
@@ -146,8 +152,21 @@ impl Reader {
                 paths.extend(targets.iter().map(|port| Path::To(server.clone(), *port)));
             }
         }
-        Ok(if paths.is_empty() { vec![Path::NoEndpoints(service_name(service))] } else { paths })
+        let none = if only_on.is_some() { Path::NoLocalEndpoints } else { Path::NoEndpoints };
+        Ok(if paths.is_empty() { vec![none(service_name(service))] } else { paths })
     }
+}
+
+/// Accepts the ready endpoints. If there are none, kube-proxy uses those that still serve as they terminate, but DNS
+/// does not list them for a headless Service.
+fn endpoint_filter(slices: &[EndpointSlice], is_headless: bool, only_on: Option<&str>) -> impl Fn(&Endpoint) -> bool {
+    let is_near = move |it: &Endpoint| only_on.is_none_or(|node| it.node_name.as_deref() == Some(node));
+    let is_ready = |it: &Endpoint| it.conditions.as_ref().and_then(|it| it.ready) != Some(false);
+    let is_draining = |it: &Endpoint| {
+        it.conditions.as_ref().is_some_and(|it| it.serving != Some(false) && it.terminating == Some(true))
+    };
+    let only_ready = is_headless || slices.iter().flat_map(|it| &it.endpoints).any(|it| is_near(it) && is_ready(it));
+    move |it| is_near(it) && if only_ready { is_ready(it) } else { is_draining(it) }
 }
 
 fn to_pod(pod: &Pod, to: &Destination) -> Result<Path, Error> {
@@ -185,5 +204,33 @@ fn no_such_port<'a>(
         name: name.to_owned(),
         port,
         others: if others.is_empty() { others } else { format!("; it has {others}") },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_terminating_endpoint_is_used_only_where_kube_proxy_has_no_ready_one() {
+        let on = |node, ready: bool, serving| {
+            let conditions = json!({"ready": ready, "serving": serving, "terminating": !ready});
+            json!({"addresses": [], "nodeName": node, "conditions": conditions})
+        };
+        let endpoints = [on("a", true, true), on("b", false, true), on("b", false, false)];
+        let slices = [serde_json::from_value(json!({"addressType": "IPv4", "endpoints": endpoints})).unwrap()];
+        let used = |only_on| {
+            Vec::from_iter(
+                slices[..]
+                    .iter()
+                    .flat_map(|it: &EndpointSlice| &it.endpoints)
+                    .map(endpoint_filter(&slices, false, only_on)),
+            )
+        };
+        assert_eq!(used(None), [true, false, false]);
+        assert_eq!(used(Some("b")), [false, true, false]);
+        assert_eq!(used(Some("c")), [false; 3]);
     }
 }

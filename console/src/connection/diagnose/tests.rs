@@ -1,6 +1,5 @@
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_config::Endpoints;
-use mesolet_network::policy::Policy;
 use serde_json::{Value, json};
 
 use super::*;
@@ -32,18 +31,23 @@ fn out_of_web(rules: Value) -> Value {
 /// The policies are named `p0`, `p1`, ...
 fn cluster(specs: &[Value]) -> Observed {
     let policy = |(index, spec)| json!({"metadata": {"namespace": "shop", "name": format!("p{index}")}, "spec": spec});
-    let policies = specs.iter().enumerate().map(|it| Policy::new(&serde_json::from_value(policy(it)).unwrap()));
-    let (namespaces, records, foreign_nodes, mesos_access_namespaces) = Default::default();
+    let (policies, refused_policies, unannounced_nodes, namespaces, records, foreign_nodes, mesos_access_namespaces) =
+        Default::default();
     let (enforcement, mesos) = (PolicyEnforcement::Enforced, Endpoints::new([5050].into(), []));
-    Observed {
+    let mut observed = Observed {
         enforcement,
-        policies: policies.collect(),
+        policies,
+        refused_policies,
+        unannounced_nodes,
         namespaces,
         records,
         foreign_nodes,
         mesos,
         mesos_access_namespaces,
-    }
+    };
+    let objects = specs.iter().enumerate().map(|it| serde_json::from_value(policy(it)).unwrap());
+    observed.add_policies(objects.collect(), Some([10, 0, 1, 2].into()));
+    observed
 }
 
 fn ask(cluster: &Observed, client: End, server: End, port: Option<u16>) -> PathReport {
@@ -128,8 +132,30 @@ fn mesos_is_closed_until_the_namespace_has_the_label() {
         |cluster: &Observed| ask(cluster, pod("web", 1, false), End::of_address([192, 168, 0, 9].into()), Some(5050));
     assert!(to_master(&cluster).fixes[0].ends_with("label namespace shop k8s.mesosphere.io/mesos-access=true"));
     assert_eq!(outcome(web_to_db(&cluster, Some(5050))), (Allowed, "not-isolated"));
-    cluster.enforcement = PolicyEnforcement::LeftToCni;
-    assert_eq!(web_to_db(&cluster, Some(5050)).fixes, ["Declare it as a containerPort of shop/db."]);
+    for enforcement in [PolicyEnforcement::LeftToCni, PolicyEnforcement::RuntimeNetwork] {
+        cluster.enforcement = enforcement;
+        assert_eq!(web_to_db(&cluster, Some(5050)).fixes, ["Declare it as a containerPort of shop/db."]);
+    }
     cluster.namespaces.insert("shop".to_owned(), [(LABEL.to_owned(), "true".to_owned())].into());
     assert_eq!(outcome(to_master(&cluster)), (Allowed, "not-isolated"));
+}
+
+#[test]
+fn a_policy_past_its_namespaces_limit_is_not_counted_as_allowing() {
+    let to_port = |port| json!({"ports": [{"port": port}]});
+    let mut specs = vec![into_db(json!(vec![to_port(1); 2000])); 6];
+    specs.push(into_db(json!([to_port(2)])));
+    let cluster = cluster(&specs);
+    assert_eq!(outcome(web_to_db(&cluster, Some(1))), (Allowed, "rule"));
+    assert_eq!(outcome(web_to_db(&cluster, Some(2))), (Unknown, "refused-policy"));
+    assert_eq!(outcome(web_to_db(&cluster, Some(3))), (Denied, "ingress"));
+}
+
+#[test]
+fn a_denial_is_in_doubt_on_a_node_whose_executor_may_be_too_old() {
+    let on_old_node = |specs: &[Value]| {
+        outcome(web_to_db(&Observed { unannounced_nodes: ["2".to_owned()].into(), ..cluster(specs) }, Some(80)))
+    };
+    assert_eq!(on_old_node(&[into_db(json!([]))]), (Unknown, "old-executor"));
+    assert_eq!(on_old_node(&[]), (Allowed, "not-isolated"));
 }

@@ -14,6 +14,7 @@ mod tests;
 
 pub use self::explain::{Connection, Endpoint, Isolation, RuleMatch, explain};
 pub use self::record::{MAX_RECORD_BYTES, NAMESPACE, NamedPort, PodRecord};
+pub use self::ruleset::over_namespace_limit;
 pub use self::spec::{Direction, NamespaceScope, Namespaces, Peer, PodPeer, Policy, PolicyError, Port, Rule};
 
 /// The reason of the event on a policy that isolates its pods and allows nothing.
