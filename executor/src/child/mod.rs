@@ -130,7 +130,7 @@ pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover:
     })
 }
 
-/// Fails an upgrade that would make the Node not ready, and so have its pods evicted. The previous program carries on.
+/// Fails an upgrade after which the node could not connect new pods. The previous program carries on.
 async fn check_pod_network(options: &ExecutorOptions) -> Result<(), Error> {
     let has_bridge =
         options.api_server.is_some() && options.runtime.network.cluster_mode() == Some(PodNetworkMode::Mesolet);

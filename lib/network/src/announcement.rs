@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 /// On a Node, while a process keeps its routes.
 pub const PEER_ANNOTATION: &str = "k8s.mesosphere.io/peer";
 const VERSION: u32 = 1;
-pub(crate) const ETHERNET_MTU: u16 = 1500;
 pub(crate) const MAX_SUBNETS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,12 +55,6 @@ impl VxlanListener {
     pub(crate) fn new(tag: u16, port: u16) -> Self {
         Self { port, vni: u32::from(Self::VNI_PREFIX) << 16 | u32::from(tag) }
     }
-}
-
-/// What is left of a link's MTU after the IP, UDP, VXLAN and Ethernet headers, but no less than IP allows.
-pub(crate) fn inner_mtu(address: IpAddr, mtu: u16) -> u16 {
-    let (headers, least) = if address.is_ipv4() { (50, 68) } else { (70, 1280) };
-    mtu.saturating_sub(headers).max(least)
 }
 
 #[cfg(test)]

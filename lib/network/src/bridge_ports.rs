@@ -10,9 +10,9 @@ use std::net::IpAddr;
 use futures::TryStreamExt;
 use rtnetlink::packet_route::address::AddressAttribute;
 use rtnetlink::packet_route::link::{LinkAttribute, LinkExtentMask, LinkMessage};
-use rtnetlink::sys::AsyncSocket;
 use rtnetlink::{Handle, LinkBridge, LinkUnspec};
-use tokio_util::task::AbortOnDropHandle;
+
+use crate::netlink::Netlink;
 
 /// The alias is this, the address and the MAC address. The number is the version of that format.
 const ALIAS_PREFIX: &str = "mesolet/1";
@@ -69,10 +69,8 @@ impl BridgePorts {
     }
 
     async fn update(&mut self, addresses: &BTreeSet<IpAddr>) -> io::Result<()> {
-        let (mut connection, netlink, _) = rtnetlink::new_connection()?;
         // Otherwise the kernel ignores the namespace in a request for addresses.
-        connection.socket_mut().socket_ref().set_netlink_get_strict_chk(true)?;
-        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+        let netlink = Netlink::connect_strict()?;
         self.list(&netlink).await?;
         self.inherited.get_or_insert_with(|| self.ports.keys().copied().collect());
 

@@ -9,6 +9,8 @@
 //! | `peers` | Each node's pod CIDR and address, from the API server. |
 //! | `announcement` | What a machine tells its peers about its link. |
 //! | `peering` | Routes and VXLAN to the other nodes' pods, and the source address that they see. |
+//! | `mtu` | The MTU of pods' links and of tunnels. |
+//! | `netlink` | A connection to rtnetlink. |
 //! | `location` | Whether the node's pods are on mesolet's bridge. |
 //! | `firewall` | Keeps the rules for the node's pods up to date, and holds each new pod at the [`PodGate`]. |
 //! | [`policy`] | NetworkPolicy, as pure functions. |
@@ -18,7 +20,7 @@
 //! | [`protected`] | The endpoints outside the pod network that are closed to pods. |
 //! | `conntrack` | Deletes tracked connections. |
 //! | `proxy` | Supervises kube-proxy, and rotates its log. |
-//! | `proxy_rules`, `iptables` | Remove kube-proxy's rules; remove any from an iptables table. |
+//! | `proxy_rules`, `iptables_save` | Remove kube-proxy's rules; remove any from an iptables table. |
 //! | `readiness` | [`Readiness`]: why the Node is not ready. |
 //! | `changes` | A record of the changes to the machine, for [`clean_up`]. |
 //! | `error_log` | Logs an error once. |
@@ -34,9 +36,11 @@ mod conntrack;
 mod error_log;
 mod firewall;
 pub mod host_ports;
-mod iptables;
+mod iptables_save;
 pub mod load_balancer;
 mod location;
+mod mtu;
+mod netlink;
 mod nft;
 mod node;
 mod peering;

@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::iptables::{PROGRAMS, Rule, SavedTable};
+use crate::iptables_save::{PROGRAMS, Rule, SavedTable};
 use crate::programs::run;
 
 /// kube-proxy turns this on to serve NodePorts on 127.0.0.1. It also lets other machines on the link reach that address,

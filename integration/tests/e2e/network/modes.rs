@@ -144,10 +144,11 @@ fn only_the_scheduler_changes_the_network(runtime: Runtime) {
         });
     };
     machine.step("with no flag the network stays, even if the scheduler's record of it is gone");
-    restart_scheduler("{}", &["version"], "current");
-    assert!(!cluster.log("control", "scheduler").contains("taking --pod-network"));
+    // The loss comes first: the generation then restarts from the clock, which two earlier schedulers would be ahead of.
     restart_scheduler("{}", &["delete", "configmap/mesolet", "--namespace=kube-system"], "current");
     assert!(cluster.log("control", "scheduler").contains("taking --pod-network cni, since the pod default/installer-"));
+    restart_scheduler("{}", &["version"], "current");
+    assert_eq!(cluster.log("control", "scheduler").matches("taking --pod-network").count(), 1);
 
     machine.step("another network takes a new executor, which takes no pod while the file is there");
     restart_scheduler("{pod-network: mesolet}", &["delete", "daemonset/installer"], "needsRestart");

@@ -13,8 +13,7 @@ use tokio::sync::{Mutex, OnceCell};
 use super::config::{self, BRIDGE_FILE, NetworkConfig};
 use super::error::{Error, Result};
 use super::leases::{self, LEASE_DIR, bridge_name};
-use super::mtu;
-use crate::programs;
+use crate::{mtu, programs};
 
 /// A reload of the host's firewall drops the bridge's rules, so they are checked again for a new pod if this long has
 /// passed.
@@ -40,7 +39,7 @@ impl Bridge {
             "isDefaultGateway": true,
             "hairpinMode": hairpin == HairpinMode::HairpinVeth,
             "promiscMode": hairpin == HairpinMode::PromiscuousBridge,
-            "mtu": mtu::for_pods(cidr, options),
+            "mtu": mtu::for_pods(cidr, leases::any(&name).then_some(name.as_str()), options),
             "ipam": {"type": "host-local", "ranges": [[{"subnet": cidr}]], "dataDir": LEASE_DIR},
         });
         let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});

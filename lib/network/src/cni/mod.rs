@@ -5,7 +5,7 @@
 //! runs the plugins.
 //!
 //! - `pod_network`: what a node asks of its runtime; `pod_cidr`: the choice of network.
-//! - `config`: the operator's configuration; `bridge`: mesolet's own network; `mtu`: its MTU.
+//! - `config`: the operator's configuration; `bridge`: mesolet's own network.
 //! - `plugins`: running plugins; `attachment`: adding a sandbox to a network, and the record from which that is undone.
 //! - `status`, `gc`: the calls of CNI 1.1 about a whole network.
 //! - `leases`: which nodes use a bridge; `orphans`: removing one that none uses.
@@ -17,7 +17,6 @@ pub mod config;
 mod error;
 pub mod gc;
 mod leases;
-mod mtu;
 pub mod orphans;
 mod plugins;
 mod pod_annotations;

@@ -14,12 +14,12 @@ use mesolet_daemon::{ignore_not_found, tree};
 use rtnetlink::Handle;
 use rtnetlink::packet_route::link::LinkAttribute;
 use tokio::time::{Instant, sleep};
-use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
 use super::config::{self, BRIDGE_FILE};
 use super::leases::{self, LEASE_DIR, bridge_name, is_bridge_name};
-use crate::iptables::{PROGRAMS, Rule, SavedTable};
+use crate::iptables_save::{PROGRAMS, Rule, SavedTable};
+use crate::netlink::Netlink;
 
 /// The kernel removes a dead sandbox's port some time after its last process.
 const PORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -64,8 +64,7 @@ pub(super) fn any_unused(own: Option<&str>) -> bool {
 
 /// Removes every unused bridge but `own`.
 pub(super) async fn remove(own: Option<&str>, conf_dir: Option<&Path>) -> io::Result<()> {
-    let (connection, netlink, _) = rtnetlink::new_connection()?;
-    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+    let netlink = Netlink::connect()?;
     let mut names = BTreeSet::from_iter(leases::bridges().chain(conf_dir.and_then(bridge_in_file)));
     names.extend(links(&netlink).await?.into_keys());
     for table in tables().await? {

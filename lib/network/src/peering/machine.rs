@@ -7,13 +7,14 @@ use ipnet::IpNet;
 use mesolet_config::{ClusterNetworkOptions, ProxyMode, VxlanMode};
 
 use super::control_plane::Member;
-use super::netlink::Netlink;
 use super::paths::{Endpoint, Machine, Path};
 use super::routes::{Destination, NextHop, RouteMap, Routes};
 use super::underlay::Underlay;
 use super::vxlan::{self, Device};
 use super::{iptables, table};
-use crate::announcement::{Announcement, VxlanListener, inner_mtu};
+use crate::announcement::{Announcement, VxlanListener};
+use crate::mtu::inner_mtu;
+use crate::netlink::Netlink;
 use crate::nft::{self, Table, Tables};
 use crate::peers::Peers;
 

@@ -2,13 +2,12 @@
 //!
 //! - `paths`: the choice for each peer; `underlay`: what this machine has to choose from.
 //! - `annotation`, `control_plane`: where Nodes, and other machines, announce that to each other.
-//! - `machine`: carries the choices out, with `routes`, `vxlan`, `table`, `iptables` and `sysctls`, through `netlink`.
+//! - `machine`: carries the choices out, with `routes`, `vxlan`, `table`, `iptables` and `sysctls`.
 
 mod annotation;
 mod control_plane;
 mod iptables;
 mod machine;
-mod netlink;
 mod paths;
 mod routes;
 mod sysctls;

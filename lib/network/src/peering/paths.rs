@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv6Addr};
 use ipnet::IpNet;
 use sha2::{Digest, Sha256};
 
-use crate::announcement::{Announcement, VxlanListener, inner_mtu};
+use crate::announcement::{Announcement, VxlanListener};
+use crate::mtu::inner_mtu;
 
 pub(super) type Mac = [u8; 6];
 

@@ -8,14 +8,16 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteType,
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteProtocol, RouteType,
 };
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use rtnetlink::{IpVersion, RouteMessageBuilder};
 use tracing::info;
 
-use super::netlink::{Netlink, PROTOCOL, deleted, io_error, list};
+use crate::netlink::{Netlink, deleted, io_error, list};
 
+/// Marks mesolet's routes and routing rules: `ip route show proto 109`.
+const PROTOCOL: RouteProtocol = RouteProtocol::Other(109);
 /// The bit of a packet's mark that selects the owner's table. kube-proxy has 0x4000 and 0x8000, and portmap 0x2000.
 pub(super) const MARK: u32 = 0x1000;
 /// High, so that a route of the operator's to the same pods wins.

@@ -8,9 +8,10 @@ use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressAttribute;
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags};
 
-use super::netlink::{Netlink, list};
 use super::{routes, vxlan};
-use crate::announcement::{ETHERNET_MTU, MAX_SUBNETS};
+use crate::announcement::MAX_SUBNETS;
+use crate::mtu::ETHERNET_MTU;
+use crate::netlink::{Netlink, list};
 
 pub(super) struct Underlay {
     /// The address by which peers know this machine.

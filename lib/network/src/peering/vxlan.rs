@@ -14,8 +14,8 @@ use rtnetlink::packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
 
-use super::netlink::{Netlink, deleted, io_error, list};
 use super::paths::{Endpoint, Mac, Tunnel};
+use crate::netlink::{Netlink, deleted, io_error, list};
 
 pub(super) const PREFIX: &str = "mesolet-vx";
 

@@ -1,19 +1,23 @@
-//! The MTU of pods' links on mesolet's bridge.
+//! The MTU of pods' links on mesolet's bridge, and of VXLAN tunnels.
 
 use std::fs;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use mesolet_config::NetworkOptions;
 
-use super::leases;
-use crate::announcement::{ETHERNET_MTU, inner_mtu};
+pub(crate) const ETHERNET_MTU: u16 = 1500;
+
+/// What is left of a link's MTU after the IP, UDP, VXLAN and Ethernet headers, but no less than IP allows.
+pub(crate) fn inner_mtu(address: IpAddr, mtu: u16) -> u16 {
+    let (headers, least) = if address.is_ipv4() { (50, 68) } else { (70, 1280) };
+    mtu.saturating_sub(headers).max(least)
+}
 
 /// In a cluster it leaves room for VXLAN, which a node may come to need after its pods have started.
-pub(super) fn for_pods(cidr: IpNet, options: &NetworkOptions) -> u16 {
-    let bridge = leases::bridge_name(cidr);
+pub(crate) fn for_pods(cidr: IpNet, bridge_with_pods: Option<&str>, options: &NetworkOptions) -> u16 {
     // A bridge silently drops what one pod sends to another with a smaller MTU, so all of its pods have the same.
-    let in_use = || leases::any(&bridge).then(|| of_link(&bridge)).flatten();
-    options.network_plugin_mtu.or_else(in_use).unwrap_or_else(|| {
+    options.network_plugin_mtu.or_else(|| of_link(bridge_with_pods?)).unwrap_or_else(|| {
         let mtu = of_default_route().unwrap_or(ETHERNET_MTU);
         let is_in_cluster = options.await_pod_cidr || options.pod_network.is_some();
         if is_in_cluster { inner_mtu(cidr.addr(), mtu) } else { mtu }

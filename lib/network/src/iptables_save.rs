@@ -1,4 +1,4 @@
-//! Removes rules and chains from an iptables table, and leaves the rest as they are.
+//! Reads a table with `iptables-save`, and removes chosen rules and chains from it, leaving the rest as they are.
 
 use std::collections::BTreeSet;
 use std::io;
