@@ -160,7 +160,7 @@ fn only_the_scheduler_changes_the_network(runtime: Runtime) {
     wait_for_conflict(cluster, &file);
     cluster.on("agent-1", &["rm", &file]).success();
     restart.wait().success();
-    apply_eager_pod(cluster, "first");
+    cluster.apply(pod("first", json!({"containers": [{"sh": echo_server("first")}]})));
     let first = address(cluster, "first");
     assert!(first.starts_with("10.244."), "{first}");
 
