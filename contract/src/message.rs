@@ -112,6 +112,9 @@ pub struct UpgradeStatus {
     pub sha256: String,
     pub state: UpgradeState,
     pub detail: Option<String>,
+    /// The program runs [service tasks](crate::service).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub serves_load_balancers: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The task that holds the ports of a LoadBalancer Service on one agent. It is running for as long as the node forwards
-//! them, and fails if the node finds one of them in use.
+//! them, and fails if the node then finds one of them in use. While the node cannot begin to, the task stays in
+//! `TASK_STARTING`, with the cause as its message.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -34,7 +35,7 @@ pub struct Port {
 }
 
 /// What a task's ID says of its data. Reconciliation gives a new scheduler only the ID, and the ports may not fit there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Fingerprint {
     pub service: u64,
     pub ports: u64,

@@ -7,6 +7,7 @@ pub(crate) const MESOS_AGENT: &str = "the Mesos agent";
 pub(crate) const ZOOKEEPER: &str = "ZooKeeper";
 pub(crate) const KUBELET: &str = "the kubelet";
 pub(crate) const KUBE_PROXY: &str = "kube-proxy";
+pub(crate) const VXLAN: &str = "VXLAN";
 
 /// Each port with the program that it belongs to. It starts with their default ports.
 #[derive(Clone, Debug)]

@@ -1,5 +1,5 @@
 //! Removing a framework for good: its tasks, its reservations with their volumes, its Nodes, and what it
-//! published to them.
+//! published to them and to Services.
 //!
 //! Each step reads its work from Mesos and the API server, so an interrupted teardown can be run again.
 
@@ -15,7 +15,7 @@ use mesolet_config::Endpoints;
 use mesolet_contract::annotations::AGENT_ID;
 use mesolet_contract::mesos_access;
 use mesolet_contract::volumes::FRAMEWORK_LABEL;
-use mesolet_kubeapi::{explain, is_conflict_or_not_found};
+use mesolet_kubeapi::{explain, is_conflict_or_not_found, status_code};
 use mesolet_network::policy::NAMESPACE;
 use mesolet_network::protected;
 use mesolet_proto::acl::Acl;
@@ -28,7 +28,7 @@ use mesolet_proto::v1::{AgentId, FrameworkId, Resource};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::{CONFIG_MAP, FRAMEWORK_ID};
+use crate::cluster::{CONFIG_MAP, FRAMEWORK_ID, remove_statuses};
 use crate::manifests::StateDir;
 use crate::storage::reservation_label;
 
@@ -61,6 +61,8 @@ pub enum Error {
     NodeRemains { node: String },
     #[error("the framework is removed, but the ConfigMap {NAMESPACE}/{name} does not go")]
     ConfigMapRemains { name: String },
+    #[error("the framework is removed, but its addresses do not leave the status of a LoadBalancer Service")]
+    StatusRemains,
 }
 
 /// What a teardown would destroy.
@@ -159,6 +161,7 @@ impl Teardown {
             }
             sleep(RETRY_INTERVAL).await;
         }
+        self.withdraw_from_services(&api.clone().into_client()).await?;
         let (api, deadline) = (Api::namespaced(api.clone().into_client(), NAMESPACE), Instant::now() + TIMEOUT);
         while let published @ [first, ..] = self.published_config_maps().await?.as_slice() {
             if Instant::now() > deadline {
@@ -171,6 +174,24 @@ impl Teardown {
             sleep(RETRY_INTERVAL).await;
         }
         Ok(())
+    }
+
+    /// Repeats until nothing is left, since a scheduler that has not yet noticed the teardown writes the statuses again.
+    async fn withdraw_from_services(&self, client: &Client) -> Result<(), Error> {
+        let (name, deadline) = (self.owner.rsplit('/').next().unwrap_or_default(), Instant::now() + TIMEOUT);
+        loop {
+            match remove_statuses(client, name).await {
+                Ok(false) => return Ok(()),
+                // The credentials may be those of a scheduler that serves no load balancers.
+                Err(error) if status_code(&error) == Some(403) => {
+                    tracing::warn!("LoadBalancer Services keep any addresses that they had: {}", explain(&error));
+                    return Ok(());
+                }
+                Err(error) if !is_conflict_or_not_found(&error) => return Err(Error::Api(error.into())),
+                _ if Instant::now() > deadline => return Err(Error::StatusRemains),
+                _ => sleep(RETRY_INTERVAL).await,
+            }
+        }
     }
 
     async fn published_config_maps(&self) -> Result<Vec<ConfigMap>, Error> {

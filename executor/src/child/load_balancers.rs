@@ -6,7 +6,7 @@ use std::path::Path;
 use mesolet_contract::identity::NodeNames;
 use mesolet_kubeapi::{Connection, Rate};
 use mesolet_kubelet::LocalNode;
-use mesolet_network::load_balancer::{LoadBalancers, Outcome, Requests};
+use mesolet_network::load_balancer::{self, LoadBalancerInputs, Outcome, Requests};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -31,7 +31,8 @@ impl Forwarding {
             (watch::channel(recovered), watch::channel(BTreeMap::new()));
         let _task = AbortOnDropHandle::new(tokio::spawn(async move {
             let Ok(Some(names)) = start_gate.wait_for(Option::is_some).await.map(|names| names.clone()) else { return };
-            LoadBalancers { node_name: names.node, state_dir, client, requests, outcomes }.run().await;
+            load_balancer::run(LoadBalancerInputs { node_name: names.node, state_dir, client, requests, outcomes })
+                .await;
         }));
         Self { requests: request_sender, outcomes: outcome_receiver, _task }
     }

@@ -222,8 +222,7 @@ impl TaskTable {
     pub(crate) fn is_settled(&self) -> bool {
         self.tasks.values().all(|task| match task.phase {
             TaskPhase::Started(_, None) => task.has_run && task.held_terminal.is_none(),
-            TaskPhase::Service(_) => task.has_run,
-            TaskPhase::Extra(_) | TaskPhase::Ended => true,
+            TaskPhase::Extra(_) | TaskPhase::Service(_) | TaskPhase::Ended => true,
             _ => false,
         })
     }

@@ -1,5 +1,5 @@
 //! The tasks that hold the ports of LoadBalancer Services. One runs once the node forwards its ports, and ends only
-//! when it no longer does.
+//! when it no longer does. Until then it is starting, and its status says what it waits for.
 
 use mesolet_contract::StatusUpdate;
 use mesolet_contract::service::{self, ServicePorts};
@@ -57,6 +57,13 @@ impl TaskTable {
             }
             (Outcome::Forwarded, _) | (Outcome::Released, None) => {}
             (_, Some(reason)) => self.end(&id, StatusUpdate::new(TaskState::TaskKilled, reason)),
+            // If it failed, the scheduler would launch one after another, and the master keeps few completed tasks.
+            (Outcome::Refused(cause), None) if !task.has_run => {
+                let waiting = StatusUpdate::new(TaskState::TaskStarting, cause);
+                if task.sent.as_ref() != Some(&waiting) {
+                    self.send(&id, waiting);
+                }
+            }
             (Outcome::Refused(cause), None) => self.end(&id, StatusUpdate::new(TaskState::TaskFailed, cause)),
         }
     }
@@ -122,7 +129,18 @@ mod tests {
             (launch(1, "a"), "TaskStarting"),
             (launch(2, "b"), "TaskFailed port 80/TCP is held by the Service n/a"),
             (launch(3, "a"), "TaskStarting"),
-            (Event::Forwarding(3, Outcome::Refused("in use".into())), "TaskFailed in use"),
+        ]);
+    }
+
+    #[test]
+    fn a_refusal_ends_only_a_task_that_has_run() {
+        let refused = || Event::Forwarding(1, Outcome::Refused("in use".into()));
+        run(vec![
+            (launch(1, "a"), "TaskStarting"),
+            (refused(), "TaskStarting in use"),
+            (refused(), ""),
+            (Event::Forwarding(1, Outcome::Forwarded), "TaskRunning"),
+            (refused(), "TaskFailed in use"),
         ]);
     }
 }

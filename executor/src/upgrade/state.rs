@@ -98,7 +98,14 @@ impl UpgradeStateMachine {
         }
         let response = |state, detail: Option<&str>| {
             let (version, sha256) = (env!("CARGO_PKG_VERSION").to_owned(), own_sha256.to_owned());
-            Some(UpgradeStatus { generation, version, sha256, state, detail: detail.map(str::to_owned) })
+            Some(UpgradeStatus {
+                generation,
+                version,
+                sha256,
+                state,
+                detail: detail.map(str::to_owned),
+                serves_load_balancers: true,
+            })
         };
         let upgrading = |detail| response(UpgradeState::Upgrading, Some(detail));
         match &self.phase {

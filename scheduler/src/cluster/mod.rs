@@ -72,6 +72,7 @@ pub(crate) use self::config_map::FrameworkConfigMap;
 use self::identity::CertificateIssuer;
 pub use self::identity::{AgentAccess, CertificateOptions};
 pub use self::load_balancers::LoadBalancerOptions;
+pub(crate) use self::load_balancers::remove_statuses;
 use self::load_balancers::{LoadBalancerEvent, LoadBalancers};
 pub(crate) use self::maintenance::Maintenance;
 pub(crate) use self::network::RecordCounts;
@@ -288,7 +289,7 @@ impl Cluster {
 
     fn dispatch(&mut self, now: Instant, core: &mut Core, event: ClusterEvent) {
         if matches!(event, ClusterEvent::Node(_) | ClusterEvent::NodeWritten(_)) {
-            self.load_balancers.iter_mut().for_each(|it| it.request_sync(now));
+            self.load_balancers.iter_mut().for_each(|it| it.handle_node_event(now));
         }
         let Self { pods, nodes, objects, .. } = self;
         match event {

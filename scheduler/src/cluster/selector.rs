@@ -1,4 +1,5 @@
-//! `--agent-selector`: which agents become Nodes.
+//! Rules that select agents by their attributes and their Nodes' labels, as in `--agent-selector` and
+//! `--load-balancer-selector`.
 
 use std::str::FromStr;
 

@@ -92,7 +92,7 @@ pub use self::resources::TaskSize;
 pub(crate) use self::resources::usable_roles;
 use self::rollout::RolloutController;
 use self::service_ports::ServicePortTable;
-pub(crate) use self::service_ports::{PortRequest, PortState};
+pub(crate) use self::service_ports::{PortRequest, PortState, PortStatus};
 use self::starts::Starts;
 use self::sweeps::Sweeps;
 use self::tasks::TaskTable;

@@ -51,6 +51,8 @@ struct ExecutorUpgrade {
     outdated_settings: Vec<String>,
     /// The version and hash that the executor reports.
     program: Option<(String, String)>,
+    /// `None` until the executor has answered.
+    serves_load_balancers: Option<bool>,
     /// The upgrade in progress was started by this scheduler.
     started_here: bool,
     /// When the executor last answered, or began to be queried.
@@ -78,6 +80,12 @@ impl RolloutController {
     /// The version and hash that the agent's executor reports.
     pub(super) fn program(&self, agent: &AgentId) -> Option<&(String, String)> {
         self.executors.get(agent)?.program.as_ref()
+    }
+
+    /// `None` until the agent's executor has said so, and while a child on trial may give way to one that does not.
+    pub(super) fn serves_load_balancers(&self, agent: &AgentId) -> Option<bool> {
+        let upgrade = self.executors.get(agent)?;
+        upgrade.serves_load_balancers.filter(|serves| !serves || upgrade.state != RolloutState::Upgrading)
     }
 
     fn halt_cause(&self, wanted: &LaunchConfig) -> Option<String> {
@@ -119,6 +127,7 @@ impl RolloutController {
             detail: None,
             outdated_settings,
             program: None,
+            serves_load_balancers: None,
             started_here: false,
             last_contact: now,
             query_backoff: UNKNOWN_QUERY_BACKOFF,
@@ -174,7 +183,7 @@ impl RolloutController {
     /// Takes an executor's answer to this scheduler's query.
     pub(super) fn handle_answer(&mut self, now: Instant, agent: &AgentId, answer: &UpgradeStatus, out: &mut Outbox) {
         let Some(upgrade) = self.executors.get_mut(agent) else { return };
-        upgrade.last_contact = now;
+        (upgrade.last_contact, upgrade.serves_load_balancers) = (now, Some(answer.serves_load_balancers));
         upgrade.program = Some((truncate(&answer.version), truncate(&answer.sha256)));
         let state = match (answer.state, upgrade.state) {
             (UpgradeState::Current, _) if !upgrade.outdated_settings.is_empty() => {

@@ -30,7 +30,7 @@ use crate::artifacts::ExecutorProvider;
 use crate::cluster::Maintenance;
 use crate::core::{Action, AgentList, Core};
 use crate::policy::LaunchConfig;
-use crate::reserved_ports::{KUBE_PROXY, ZOOKEEPER};
+use crate::reserved_ports::{KUBE_PROXY, VXLAN, ZOOKEEPER};
 use crate::{Error, Framework};
 
 /// Events that have already arrived are handled in one step, which merges offers and saves writes to the journal.
@@ -97,6 +97,7 @@ impl Driver {
         framework.policy.reserved_ports.add(framework.masters.zookeeper_ports(), ZOOKEEPER);
         let proxy_port = framework.node_config.executor.network.proxy_healthz_port;
         framework.policy.reserved_ports.add([proxy_port], KUBE_PROXY);
+        framework.policy.reserved_ports.add([framework.node_config.executor.network.vxlan_port], VXLAN);
         let agent_flags = AgentFlagsReader::new(framework.client.clone(), framework.uses_tls());
         let (hostname, webui_url) = options.webui.unzip();
         let framework_info = FrameworkInfo {

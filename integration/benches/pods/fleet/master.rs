@@ -202,6 +202,7 @@ impl Master {
                     version,
                     sha256,
                     state: UpgradeState::Current,
+                    serves_load_balancers: true,
                     detail,
                 })
             }

@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
+use mesolet_contract::annotations::AGENT_ID;
 use mesolet_integration::{Cluster, IMAGE, Machine, NetworkNamespace, Runtime, http, pod, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -180,7 +181,7 @@ fn load_balancers_follow_their_services_and_survive_restarts() {
             (30099, "is a node port of the Service default/node-port"),
             (5051, "reserved for the Mesos agent"),
             (6443, "reserved for the API server"),
-            (8473, "reserved for"),
+            (8473, "reserved for VXLAN"),
             (32000, "Mesos does not offer port 32000"),
         ];
         refusals.iter().for_each(|(port, _)| apply(cluster, &format!("refused-{port}"), &[*port], json!({})));
@@ -188,6 +189,16 @@ fn load_balancers_follow_their_services_and_survive_restarts() {
             wait_for_refusal(cluster, &format!("refused-{port}"), cause);
             wait_for_addresses(cluster, &format!("refused-{port}"), &[]);
         }
+    });
+    machine.check("a Service does not lead to Mesos", || {
+        let (master, _) = cluster.master().split_once(':').unwrap();
+        let metadata = json!({"name": "relay", "labels": {"kubernetes.io/service-name": "relay"}});
+        cluster.apply(json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata,
+            "addressType": "IPv4", "ports": [{"name": "p89", "port": 5050}], "endpoints": [{"addresses": [master]}]}));
+        apply(cluster, "relay", &[89], json!({"selector": null}));
+        wait_for_addresses(cluster, "relay", &[FIRST, SECOND]);
+        wait_for("the node itself to reach it", || cluster.host("agent-1").in_network(|| connect(FIRST, 89)));
+        assert_eq!(connect(FIRST, 89), Err(ErrorKind::ConnectionRefused));
     });
     machine.check("a pod's host port and a Service's port keep out of each other's way", || {
         let with_port = |name, port: u16| {
@@ -226,11 +237,15 @@ fn load_balancers_follow_their_services_and_survive_restarts() {
         wait_for("the host's program to be reached", || reaches(&sshd));
         cluster.start("scheduler");
         wait_for_refusal(cluster, "greedy", "on agent-1: a program of the host listens on port 22/TCP");
+        wait_for_addresses(cluster, "greedy", &[FIRST]);
+        assert_eq!(fetch(FIRST, 85), CLIENT, "the port that it had stays");
         apply(cluster, "greedy", &[85], json!({}));
         wait_for_addresses(cluster, "greedy", &[FIRST, SECOND]);
         let latecomer = listen(85);
         wait_for_addresses(cluster, "greedy", &[SECOND]);
         wait_for("the host's program to be reached", || reaches(&latecomer));
+        drop(latecomer);
+        wait_for_addresses(cluster, "greedy", &[FIRST, SECOND]);
     });
     machine.check("a restart of the scheduler or the child changes nothing, and lost rules come back", || {
         wait_for_addresses(cluster, "front", &[FIRST, SECOND]);
@@ -247,6 +262,45 @@ fn load_balancers_follow_their_services_and_survive_restarts() {
         cluster.on("agent-2", &["sh", "-ec", "nft delete $(nft list tables | grep load-balancers)"]).success();
         fetch(SECOND, 80);
     });
+    machine.check("a Service keeps its port from a waiting pod through a restart, a death and a drain", || {
+        let containers = json!([{"ports": [{"containerPort": 1, "hostPort": 80}]}]);
+        cluster.apply(pod(
+            "waiting",
+            json!({"nodeSelector": {"kubernetes.io/hostname": "agent-2"}, "containers": containers}),
+        ));
+        let agent = json!({"value": cluster.get("node/agent-2")["metadata"]["annotations"][AGENT_ID]});
+        let call = |kind: &str| cluster.call_master(&json!({"type": kind, kind.to_lowercase(): {"agent_id": agent}}));
+        let restart = || {
+            let mut restart = machine.mesolet(&["node", "restart", "agent-2", "--force"]);
+            machine.output(restart.env("KUBECONFIG", cluster.kubeconfig())).success();
+        };
+        let kill = || {
+            let mut executor = cluster.host("agent-2").processes();
+            executor.retain(|it| it.has_arg("executor") && !it.has_arg("--role=warden"));
+            executor.iter().for_each(|it| it.signal(Signal::SIGKILL));
+        };
+        let drain = || {
+            call("DRAIN_AGENT");
+            wait_for_addresses(cluster, "front", &[FIRST]);
+            wait_for("the drain to end", || cluster.mesos("GET_AGENTS").to_string().contains("DRAINED"));
+            call("REACTIVATE_AGENT");
+        };
+        let running_task = || {
+            let is_it = |task: &Value| task["agent_id"] == agent && task["state"] == "TASK_RUNNING";
+            tasks(cluster, "front").into_iter().find(is_it).map(|mut task| task["task_id"].take())
+        };
+        for end_executor in [&restart as &dyn Fn(), &kill, &drain] {
+            let before = wait_for("the Service's task", running_task);
+            end_executor();
+            wait_for("the Service's next task", || running_task().filter(|task| *task != before));
+            wait_for_addresses(cluster, "front", &[FIRST, SECOND]);
+            fetch(SECOND, 80);
+        }
+        assert_eq!(cluster.get("pod/waiting")["spec"]["nodeName"], Value::Null);
+        let is_refusal = |it: &Value| it["involvedObject"]["name"] == "front" && it["reason"] == "LoadBalancerRefused";
+        assert_eq!(cluster.list("events").into_iter().find(is_refusal), None);
+        cluster.kubectl(&["delete", "pod/waiting"]);
+    });
     machine.check("the scheduler's flags choose the classes and the agents", || {
         apply(cluster, "foreign", &[87], json!({"loadBalancerClass": "example.com/other"}));
         apply(cluster, "classy", &[88], json!({"loadBalancerClass": "k8s.mesosphere.io/mesolet"}));
@@ -259,11 +313,18 @@ fn load_balancers_follow_their_services_and_survive_restarts() {
     machine.step("turning the feature off withdraws every status, task and rule");
     wait_for_addresses(cluster, "front", &[FIRST, SECOND]);
     restart_scheduler("{load-balancers: false}");
-    wait_for("the statuses to go", || {
-        cluster.list("services").iter().all(|it| it["status"] == json!({"loadBalancer": {}}))
-    });
+    let has_no_status = || cluster.list("services").iter().all(|it| it["status"] == json!({"loadBalancer": {}}));
+    wait_for("the statuses to go", has_no_status);
     wait_for("the tasks to end", || !cluster.mesos("GET_TASKS")["tasks"].to_string().contains("mesolet-service"));
     assert!(!cluster.on("agent-1", &["nft", "list", "tables"]).success().stdout.contains("load-balancers"));
+
+    machine.step("so does a teardown");
+    restart_scheduler("{}");
+    wait_for_addresses(cluster, "front", &[FIRST, SECOND]);
+    let mut teardown = machine.mesolet(&["teardown", "--yes", "--master", cluster.master_url()]);
+    machine.output(teardown.arg("--kubeconfig").arg(cluster.kubeconfig())).success();
+    assert!(has_no_status());
+    wait_until_closed(SECOND, 80);
 }
 
 #[test]
@@ -272,9 +333,14 @@ fn traefik_behind_a_load_balancer_serves_an_ingress_on_port_80() {
     let machine = Machine::without_runtime();
     let program = sh(&machine, "command -v traefik || { echo 'run scripts/setup-kubernetes traefik' >&2; exit 1; }");
     let cluster = machine.start_cluster(Runtime::Cri, 2, &[]);
-    // Tests have no registry, so the program is mounted into the test image.
-    let mounted = format!("{IMAGE}\n          volumeMounts: [{{name: program, mountPath: /bin/traefik}}]");
-    let volumes = format!("volumes: [{{name: program, hostPath: {{path: {}}}}}]\n      containers:", program.trim());
+    // Tests have no registry, so the program is mounted into the test image, with the loader that conda-forge's build needs.
+    let loader = sh(&machine, "ldd /bin/sh | grep -o '/[^ ]*/ld-[^ ]*' | head -1");
+    let (program, loader) = (program.trim(), loader.trim());
+    let mounts = json!([{"name": "program", "mountPath": "/bin/traefik"}, {"name": "loader", "mountPath": loader}]);
+    let volumes =
+        json!([{"name": "program", "hostPath": {"path": program}}, {"name": "loader", "hostPath": {"path": loader}}]);
+    let (mounted, volumes) =
+        (format!("{IMAGE}\n          volumeMounts: {mounts}"), format!("volumes: {volumes}\n      containers:"));
     let example = include_str!("../../../../examples/cluster/ingress.yaml");
     cluster.apply(include_str!("../../../../examples/cluster/site.yaml"));
     cluster.apply(example.replace("docker.io/library/traefik:v3.7", &mounted).replace("containers:", &volumes));

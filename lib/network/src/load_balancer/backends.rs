@@ -1,6 +1,7 @@
 //! Where a Service's connections go, from the Service and its EndpointSlices.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
@@ -13,6 +14,8 @@ use crate::host_ports::Protocol;
 /// The older form of `spec.loadBalancerSourceRanges`.
 const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const DEFAULT_AFFINITY_SECONDS: u32 = 10800;
+/// Each endpoint of each port is a rule, so a Service's ports share this many.
+const MAX_ENDPOINTS: usize = 500;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Backends {
@@ -26,8 +29,14 @@ pub(super) struct Backends {
 }
 
 impl Backends {
-    /// Takes only the addresses that have the family of `address`.
-    pub(super) fn of(service: &Service, slices: &[&EndpointSlice], node: &str, address: IpAddr) -> Self {
+    /// Takes only these `ports`, and the addresses that have the family of `address`.
+    pub(super) fn of(
+        service: &Service,
+        slices: &[&EndpointSlice],
+        ports: &BTreeSet<(Protocol, u16)>,
+        node: &str,
+        address: IpAddr,
+    ) -> Self {
         let Some(spec) = service.spec.as_ref().filter(|it| it.type_.as_deref() == Some("LoadBalancer")) else {
             return Self::default();
         };
@@ -35,6 +44,7 @@ impl Backends {
         let is_in_family = |other: IpAddr| other.is_ipv4() == address.is_ipv4();
         let endpoints = spec.ports.iter().flatten().filter_map(|port| {
             let key = (Protocol::from_api(port.protocol.as_deref())?, port.port.try_into().ok()?);
+            let key = *ports.get(&key)?;
             let (mut ready, mut terminating) = (BTreeSet::new(), BTreeSet::new());
             for slice in slices {
                 let name = port.name.as_deref().unwrap_or_default();
@@ -53,7 +63,8 @@ impl Backends {
                 }
             }
             // As in kube-proxy, pods that are stopping take the connections that would otherwise fail.
-            Some((key, if ready.is_empty() { terminating } else { ready }))
+            let endpoints = if ready.is_empty() { terminating } else { ready };
+            Some((key, subset(endpoints, MAX_ENDPOINTS / ports.len(), node)))
         });
         let mut ranges = Vec::from_iter(spec.load_balancer_source_ranges.iter().flatten().map(String::as_str));
         if let Some(text) =
@@ -73,6 +84,17 @@ impl Backends {
     }
 }
 
+/// Each node takes another subset, so that together they spread the load. It changes little when an endpoint does.
+fn subset(endpoints: BTreeSet<SocketAddr>, count: usize, node: &str) -> BTreeSet<SocketAddr> {
+    let mut endpoints = Vec::from_iter(endpoints);
+    endpoints.sort_by_cached_key(|endpoint| {
+        let mut hasher = DefaultHasher::new();
+        (node, endpoint).hash(&mut hasher);
+        hasher.finish()
+    });
+    endpoints.into_iter().take(count).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -88,7 +110,8 @@ mod tests {
         });
         let ports = json!([{"name": "other", "port": 1}, {"name": "web", "port": 8080}]);
         let slice = json!({"addressType": "IPv4", "endpoints": Value::from_iter(endpoints), "ports": ports});
-        Backends::of(&service, &[&serde_json::from_value(slice).unwrap()], "a", [10, 0, 0, 1].into())
+        let ports = (80..84).map(|port| (Protocol::Tcp, port)).collect();
+        Backends::of(&service, &[&serde_json::from_value(slice).unwrap()], &ports, "a", [10, 0, 0, 1].into())
     }
 
     #[test]
@@ -101,6 +124,14 @@ mod tests {
         let used = |policy| backends(json!({"externalTrafficPolicy": policy}), json!({}), &endpoints).endpoints;
         let only = |endpoint: &str| BTreeMap::from([((Protocol::Tcp, 80), [endpoint.parse().unwrap()].into())]);
         assert_eq!([used("Cluster"), used("Local")], [only("10.1.0.3:8080"), only("10.1.0.1:8080")]);
+    }
+
+    #[test]
+    fn a_large_service_gets_another_subset_of_its_endpoints_on_each_node() {
+        let endpoints = Vec::from_iter((0..=255).map(|byte| (byte, "a", json!({}))));
+        let used = backends(json!({}), json!({}), &endpoints).endpoints.into_values().next().unwrap();
+        assert_eq!(used.len(), MAX_ENDPOINTS / 4);
+        assert_ne!(subset(used.clone(), 10, "a"), subset(used, 10, "b"));
     }
 
     #[test]

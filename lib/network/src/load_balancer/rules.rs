@@ -11,19 +11,24 @@ use super::backends::Backends;
 use crate::host_ports::Protocol;
 use crate::nft::rule::{DROP, Field, IpFamily, ct, goto, header, jump, meta};
 use crate::nft::{Rule, Set, Table};
+use crate::protected::rules::MASQUERADE_MARK;
 
 pub(super) const PURPOSE: &str = "load-balancers";
 /// Before the rules of kube-proxy and of host ports, at -100.
 const DNAT_PRIORITY: i32 = -110;
 /// Before the rules that keep the source address between pods: the reply must come back through this node.
 const MASQUERADE_PRIORITY: i32 = 80;
-/// kube-proxy accepts packets with this mark in the chain `FORWARD`, which Docker sets to drop. It is set only while they
-/// pass that chain.
-const FORWARD_MARK: u32 = 0x4000;
+/// Before the table that closes Mesos's ports, at -20, which knows a Service's connection by kube-proxy's mark. With that
+/// mark kube-proxy also accepts a packet in the chain `FORWARD`, which Docker sets to drop.
+const MARK_PRIORITY: i32 = -21;
+/// After `FORWARD`, since kube-proxy would masquerade a packet that kept the mark.
+const UNMARK_PRIORITY: i32 = 1;
+
+type PortsByAddress = BTreeMap<(IpAddr, Protocol), BTreeSet<u16>>;
 
 /// What the node does for one Service.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Forwarding {
+pub(super) struct ServiceRules {
     /// Names its chains and sets.
     pub(super) id: u64,
     pub(super) address: IpAddr,
@@ -31,17 +36,17 @@ pub(super) struct Forwarding {
 }
 
 /// A port with no endpoint is not translated, so the node itself refuses the connection.
-pub(super) fn tables(services: &[Forwarding]) -> Vec<Table> {
+pub(super) fn tables(services: &[ServiceRules]) -> Vec<Table> {
     let in_family = |family| Vec::from_iter(services.iter().filter(|it| IpFamily::of(it.address) == family));
     let families = [IpFamily::V4, IpFamily::V6].map(|family| (family, in_family(family)));
     families.into_iter().filter(|(_, it)| !it.is_empty()).map(|(family, services)| table(family, &services)).collect()
 }
 
-fn table(family: IpFamily, services: &[&Forwarding]) -> Table {
+fn table(family: IpFamily, services: &[&ServiceRules]) -> Table {
     let mut table = Table::new(family.table_family(), PURPOSE);
-    let (mut dispatch, mut masquerade, mut hairpins) = (Vec::new(), Vec::new(), BTreeSet::new());
-    let mut masqueraded: BTreeMap<(IpAddr, Protocol), BTreeSet<u16>> = BTreeMap::new();
-    for &Forwarding { id, address, backends } in services {
+    let (mut dispatch, mut hairpins) = (Vec::new(), BTreeSet::new());
+    let (mut forwarded, mut masqueraded) = (PortsByAddress::new(), PortsByAddress::new());
+    for &ServiceRules { id, address, backends } in services {
         let sources = backends.source_ranges.as_ref().map(|ranges| {
             let name = format!("sources-{id:x}");
             table.add_set(&name, Set::networks(family.address_type(), ranges.iter().copied()));
@@ -53,6 +58,7 @@ fn table(family: IpFamily, services: &[&Forwarding]) -> Table {
             table.add_chain(&chain, sources.iter().cloned().chain(choice).collect());
             let is_port = header("th", "dport").is(port);
             dispatch.push(vec![family.daddr().is(*address), is_protocol(protocol), is_port, goto(&chain)]);
+            forwarded.entry((*address, protocol)).or_default().insert(port);
             if backends.is_local {
                 hairpins.extend(endpoints.iter().map(|endpoint| (*address, endpoint.ip())));
             } else {
@@ -64,15 +70,17 @@ fn table(family: IpFamily, services: &[&Forwarding]) -> Table {
         let destination = ct(&format!("{} daddr", family.name()), Some(CTDir::Original));
         vec![ct("status", None).has_any(&["dnat"]), destination.is(address)]
     };
-    let (mut mark, mut unmark) = (Vec::new(), Vec::new());
-    for ((address, protocol), ports) in masqueraded {
-        let is_port = ct("proto-dst", Some(CTDir::Original)).is_one_of(ports);
-        let rule = |action| [was_for(address), vec![is_protocol(protocol), is_port.clone(), action]].concat();
-        let current = || meta(MetaKey::Mark).0;
-        mark.push(rule(set_mark(BinaryOperation::OR(vec![current(), Expression::Number(FORWARD_MARK)]))));
-        unmark.push(rule(set_mark(BinaryOperation::AND(current(), Expression::Number(!FORWARD_MARK)))));
-        masquerade.push(rule(Statement::Masquerade(None)));
-    }
+    let for_ports = |ports: &PortsByAddress, action: Statement<'static>| {
+        let rule = |(&(address, protocol), ports): (&(IpAddr, Protocol), &BTreeSet<u16>)| {
+            let is_port = ct("proto-dst", Some(CTDir::Original)).is_one_of(ports.iter().copied());
+            [was_for(address), vec![is_protocol(protocol), is_port, action.clone()]].concat()
+        };
+        Vec::from_iter(ports.iter().map(rule))
+    };
+    let (current, bit) = (|| meta(MetaKey::Mark).0, u32::from(MASQUERADE_MARK));
+    let mark = for_ports(&forwarded, set_mark(BinaryOperation::OR(vec![current(), Expression::Number(bit)])));
+    let unmark = for_ports(&forwarded, set_mark(BinaryOperation::AND(current(), Expression::Number(!bit))));
+    let mut masquerade = for_ports(&masqueraded, Statement::Masquerade(None));
     // A pod would drop a packet that comes from its own address.
     for (address, pod) in hairpins {
         let to_itself = vec![family.saddr().is(pod), family.daddr().is(pod), Statement::Masquerade(None)];
@@ -83,8 +91,8 @@ fn table(family: IpFamily, services: &[&Forwarding]) -> Table {
         table.add_base_chain(name, (NfChainType::NAT, hook, DNAT_PRIORITY), vec![vec![jump("services")]]);
     }
     table.add_base_chain("postrouting", (NfChainType::NAT, NfHook::Postrouting, MASQUERADE_PRIORITY), masquerade);
-    table.add_filter_chain("before-forward", NfHook::Forward, -1, mark);
-    table.add_filter_chain("after-forward", NfHook::Forward, 1, unmark);
+    table.add_filter_chain("before-forward", NfHook::Forward, MARK_PRIORITY, mark);
+    table.add_filter_chain("after-forward", NfHook::Forward, UNMARK_PRIORITY, unmark);
     table
 }
 

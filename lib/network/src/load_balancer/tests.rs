@@ -1,5 +1,9 @@
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
+use futures::StreamExt;
+use futures::stream::pending;
+
+use super::backends::Backends;
 use super::*;
 use crate::test_bridge::{Pod, add_bridge, in_namespace, sh};
 
@@ -33,8 +37,8 @@ impl Node {
     async fn forward(&mut self, pods: &[usize], backends: Backends) {
         let endpoints = BTreeSet::from_iter(pods.iter().map(|index| SocketAddr::new(self.pods[*index].address, 8080)));
         let endpoints = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(|it| ((it, 80), endpoints.clone())).into();
-        let forwarding = Forwarding { id: 1, address: self.address, backends: Backends { endpoints, ..backends } };
-        self.forwarder.apply(&[forwarding]).await.unwrap();
+        let service = ServiceRules { id: 1, address: self.address, backends: Backends { endpoints, ..backends } };
+        assert_eq!(self.forwarder.apply(vec![service]).await.unwrap(), [].into());
     }
 
     /// The pod that takes a connection, and the client's address as it sees it.
@@ -122,4 +126,51 @@ fn as_root_an_address_behind_nat_stands_for_the_one_on_the_link() {
         sh(&format!("ip route add default via {}", node.client.address));
         assert_eq!([node.address, [192, 0, 2, 1].into()].map(|it| local_address(it).unwrap()), [node.address; 2]);
     });
+}
+
+#[test]
+fn as_root_a_service_does_not_lead_to_a_port_of_mesos() {
+    in_namespace(async {
+        let mut node = Node::new("v4");
+        let mut inputs = crate::protected::rules::Inputs::default();
+        inputs.endpoints.ports.insert(8080);
+        let mut protected = crate::nft::Tables::new(1, &[crate::protected::rules::PURPOSE]);
+        protected.apply(vec![crate::protected::rules::table(&inputs)]).await.unwrap();
+        for is_local in [false, true] {
+            node.forward(&[0], Backends { is_local, ..Backends::default() }).await;
+            assert_eq!(node.connect(&node.client).unwrap_err().kind(), io::ErrorKind::ConnectionRefused);
+        }
+        protected.apply(Vec::new()).await.unwrap();
+        node.connect(&node.client).unwrap();
+    });
+}
+
+#[test]
+fn as_root_rules_that_nft_refuses_hold_no_other_service_back() {
+    in_namespace(async {
+        let mut node = Node::new("v4");
+        node.forward(&[0], Backends::default()).await;
+        let service = |id, port, endpoint: IpAddr| {
+            let endpoints = [((Protocol::Tcp, port), [SocketAddr::new(endpoint, 8080)].into())].into();
+            ServiceRules { id, address: node.address, backends: Backends { endpoints, ..Backends::default() } }
+        };
+        let services = vec![service(0, 81, Ipv6Addr::LOCALHOST.into()), service(1, 80, node.pods[1].address)];
+        for _ in 0..2 {
+            let refusals = node.forwarder.apply(services.clone()).await.unwrap();
+            assert_eq!(Vec::from_iter(refusals.into_keys()), [0]);
+            assert_eq!(node.pods_reached(), [1].into());
+        }
+    });
+}
+
+#[test]
+fn an_ended_request_does_not_replace_the_table_while_an_established_one_has_no_endpoints_yet() {
+    let service = NamespacedName { namespace: "n".to_owned(), name: "web".to_owned() };
+    let (address, ports) = (Ipv4Addr::LOCALHOST.into(), BTreeSet::new());
+    for is_established in [true, false] {
+        let request =
+            Request { service: service.clone(), uid: String::new(), address, ports: ports.clone(), is_established };
+        let mut watches = [(1, ServiceWatches::of(pending().boxed(), pending().boxed()))].into();
+        assert_eq!(Plan::of(&[(1, Some(request)), (2, None)].into(), &mut watches, "a").is_incomplete, is_established);
+    }
 }

@@ -1,10 +1,13 @@
 //! Serves LoadBalancer Services on the agents' own addresses.
 //!
 //! [`LoadBalancers`] makes the watches and writes of `controller`, which does no I/O. `object` reads Services and builds
-//! their status. The core holds the ports with a task on each agent, whose node forwards them.
+//! their status, `selection` picks their Nodes, and `outcome` sums up how they fare there.
+//! The core holds the ports with a task on each agent, whose node forwards them.
 
 mod controller;
 mod object;
+mod outcome;
+mod selection;
 #[cfg(test)]
 mod tests;
 
@@ -23,9 +26,9 @@ use mesolet_pod::NamespacedName;
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-pub use self::controller::LoadBalancerOptions;
 use self::controller::{LoadBalancerController, ServiceWritten};
 use self::object::{ObservedService, ObservedSlice};
+pub use self::selection::LoadBalancerOptions;
 use super::nodes::NodeController;
 use super::writes::{log_failure, with_timestamps};
 use crate::core::Core;
@@ -90,6 +93,10 @@ impl LoadBalancers {
         }
     }
 
+    pub(super) fn handle_node_event(&mut self, now: Instant) {
+        self.controller.handle_node_event(now);
+    }
+
     pub(super) fn request_sync(&mut self, now: Instant) {
         self.controller.request_sync(now);
     }
@@ -126,21 +133,29 @@ async fn patch_status(client: Client, name: &NamespacedName, mut patch: Value) -
     services.patch_status(&name.name, &PatchParams::default(), &Patch::Merge(patch)).await
 }
 
-/// Removes what an earlier scheduler has written to Services. One that has never served any may lack the rights to.
-pub(super) async fn withdraw(client: Client, framework_name: String) {
-    let (condition, mut backoff) = (condition_type(&framework_name), WITHDRAWAL_BACKOFF);
-    let attempt = || async {
-        for service in Api::<Service>::all(client.clone()).list(&ListParams::default()).await? {
-            let service = ObservedService::of(&service);
-            if let Some(patch) = service.status_patch(&condition, None) {
-                patch_status(client.clone(), &service.name, patch).await?;
-            }
+/// Removes what a scheduler of the framework has written to Services. Returns whether there was anything.
+pub(crate) async fn remove_statuses(client: &Client, framework_name: &str) -> kube::Result<bool> {
+    let (condition, mut has_found) = (condition_type(framework_name), false);
+    for service in Api::<Service>::all(client.clone()).list(&ListParams::default()).await? {
+        let service = ObservedService::of(&service);
+        if let Some(patch) = service.status_patch(&condition, None) {
+            patch_status(client.clone(), &service.name, patch).await?;
+            has_found = true;
         }
-        kube::Result::Ok(())
-    };
-    while let Err(error) = attempt().await
-        && status_code(&error) != Some(403)
-    {
+    }
+    Ok(has_found)
+}
+
+/// For a scheduler that serves none. If none ever has, it may lack the rights.
+pub(super) async fn withdraw(client: Client, framework_name: String) {
+    let mut backoff = WITHDRAWAL_BACKOFF;
+    while let Err(error) = remove_statuses(&client, &framework_name).await {
+        if status_code(&error) == Some(403) {
+            return tracing::info!(
+                "if an earlier scheduler served LoadBalancer Services, they keep their addresses, since this one may \
+                 not list Services or patch their status"
+            );
+        }
         log_failure("the status of", &"a Service", &error);
         tokio::time::sleep(backoff.next_jittered()).await;
     }

@@ -1,6 +1,6 @@
 //! Reads the fields of Services and EndpointSlices that the controller needs, and builds a Service's status.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{LoadBalancerIngress, Service, ServicePort};
@@ -17,6 +17,9 @@ pub(super) const SELECTOR: &str = "k8s.mesosphere.io/load-balancer-selector";
 /// With `VIP`, every kube-proxy would take the traffic of a port as soon as it is added to the Service, even that of
 /// sshd or the Mesos agent.
 const IP_MODE: &str = "Proxy";
+
+/// The addresses in a status, each with the ports that are served there, sorted.
+pub(super) type Addresses = BTreeMap<IpAddr, Vec<Port>>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ObservedService {
@@ -45,7 +48,7 @@ pub(super) struct LoadBalancerSpec {
 /// What a Service's status should say.
 #[derive(Debug, PartialEq)]
 pub(super) struct Status {
-    pub(super) addresses: BTreeSet<IpAddr>,
+    pub(super) addresses: Addresses,
     pub(super) reason: &'static str,
     pub(super) message: String,
 }
@@ -108,17 +111,18 @@ impl ObservedService {
     }
 
     /// The addresses in the status, or `None` if another controller has written them. The controller's condition, of
-    /// this `kind`, is true exactly while it lists some.
-    pub(super) fn own_addresses(&self, kind: &str) -> Option<BTreeSet<IpAddr>> {
-        let has_listed = self.condition(kind).is_some_and(|condition| condition.status == "True");
+    /// this `kind`, is true exactly while it publishes some.
+    pub(super) fn own_addresses(&self, kind: &str) -> Option<Addresses> {
+        let has_published = self.condition(kind).is_some_and(|condition| condition.status == "True");
         let own = |it: &LoadBalancerIngress| {
-            let is_own = has_listed && it.ip_mode.as_deref() == Some(IP_MODE) && it.ports.is_some();
-            it.ip.as_ref().filter(|_| is_own)?.parse().ok()
+            let is_own = has_published && it.ip_mode.as_deref() == Some(IP_MODE);
+            let ports = it.ports.as_ref()?.iter().filter_map(|it| port(Some(it.port), Some(&it.protocol)));
+            Some((it.ip.as_ref().filter(|_| is_own)?.parse().ok()?, ports.collect()))
         };
         self.ingress.iter().map(own).collect()
     }
 
-    /// Whether another controller has removed the addresses that this one listed.
+    /// Whether another controller has removed the addresses that this one published.
     pub(super) fn was_cleared(&self, kind: &str) -> bool {
         self.load_balancer.is_some()
             && self.ingress.is_empty()
@@ -132,9 +136,11 @@ impl ObservedService {
         let mut conditions = Vec::from_iter(self.conditions.iter().filter(|it| it.type_ != kind).map(|it| json!(it)));
         let mut ingress = if self.own_addresses(kind).is_some() { json!([]) } else { json!(self.ingress) };
         if let Some(Status { addresses, reason, message }) = wanted {
-            let ports = self.load_balancer.iter().flat_map(|spec| &spec.ports);
-            let ports = Value::from_iter(ports.map(|it| json!({"port": it.number, "protocol": it.protocol})));
-            ingress = addresses.iter().map(|ip| json!({"ip": ip, "ipMode": IP_MODE, "ports": ports})).collect();
+            let entry = |(ip, ports): (&IpAddr, &Vec<Port>)| {
+                let ports = ports.iter().map(|it| json!({"port": it.number, "protocol": it.protocol}));
+                json!({"ip": ip, "ipMode": IP_MODE, "ports": Value::from_iter(ports)})
+            };
+            ingress = addresses.iter().map(entry).collect();
             let status = if addresses.is_empty() { "False" } else { "True" };
             let since = old.filter(|old| old.status == status).map(|old| &old.last_transition_time);
             let condition = json!({"type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": since});

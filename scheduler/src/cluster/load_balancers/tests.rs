@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::controller::Outcome;
+use super::outcome::Outcome;
 use super::*;
 use crate::Policy;
 use crate::cluster::nodes::ServingNode;
-use crate::core::PortState;
 use crate::core::tests::launch_config;
+use crate::core::{PortState, PortStatus};
 
 const CONDITION: &str = "mesolet.k8s.mesosphere.io/LoadBalancer";
 
@@ -39,6 +39,10 @@ fn served(ingress: Value) -> Value {
     let condition =
         json!({"type": CONDITION, "status": "True", "reason": "Served", "message": "", "lastTransitionTime": time});
     json!({"loadBalancer": {"ingress": ingress}, "conditions": [condition]})
+}
+
+fn port_80() -> Vec<mesolet_contract::service::Port> {
+    serde_json::from_value(json!([{"number": 80, "protocol": "TCP"}])).unwrap()
 }
 
 fn own_ingress() -> Value {
@@ -76,10 +80,10 @@ impl Fixture {
         self.controller.handle_timeout(self.now, &mut self.core, nodes);
     }
 
-    /// The Nodes on which the ports of `web` are claimed.
-    fn claimed(&self) -> Vec<&str> {
-        let is_claimed = |name: &&str| self.core.service_port_state(&(*name).into(), "web").is_some();
-        ["n1", "n2", "n3", "n4"].into_iter().filter(is_claimed).collect()
+    /// The Nodes on which the ports of `web` are requested.
+    fn requested(&self) -> Vec<&str> {
+        let is_requested = |name: &&str| self.core.service_port_status(&(*name).into(), "web").is_some();
+        ["n1", "n2", "n3", "n4"].into_iter().filter(is_requested).collect()
     }
 
     fn written_status(&mut self) -> Option<Value> {
@@ -99,7 +103,7 @@ fn a_service_can_only_narrow_the_nodes_that_the_operator_selects() {
         (selecting("x.io/rack!=b"), &["n1"]),
         (json!({"spec": {"loadBalancerIP": "10.0.0.2"}}), &["n2"]),
     ] {
-        assert_eq!(Fixture::new(vec![service("web", changes)]).claimed(), expected);
+        assert_eq!(Fixture::new(vec![service("web", changes)]).requested(), expected);
     }
 }
 
@@ -122,7 +126,7 @@ fn each_refusal_has_one_event_that_names_its_cause() {
         let events = fixture.controller.poll_events();
         assert!(matches!(&events[..], [event] if event.message.contains(cause)), "{events:?}");
         assert_eq!(fixture.written_status().unwrap()["conditions"][0]["reason"], "Refused");
-        assert!(fixture.claimed().is_empty());
+        assert!(fixture.requested().is_empty());
     }
 }
 
@@ -131,7 +135,7 @@ fn another_controllers_service_is_left_alone() {
     let foreign = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
     for changes in [json!({"spec": {"loadBalancerClass": "x.io/other"}}), json!({"status": foreign})] {
         let mut fixture = Fixture::new(vec![service("web", changes)]);
-        assert!(fixture.written_status().is_none() && fixture.claimed().is_empty());
+        assert!(fixture.written_status().is_none() && fixture.requested().is_empty());
     }
 }
 
@@ -143,7 +147,7 @@ fn a_service_that_changes_type_or_is_taken_over_is_released() {
         assert_eq!(fixture.written_status(), None, "a new scheduler keeps the status until it knows the tasks");
         fixture.handle(Watched::Applied(service("web", json!({"spec": spec, "status": served(ingress.clone())}))));
         assert_eq!(fixture.written_status(), Some(json!({"loadBalancer": {"ingress": ingress}, "conditions": []})));
-        assert!(fixture.claimed().is_empty());
+        assert!(fixture.requested().is_empty());
     }
 }
 
@@ -161,18 +165,48 @@ fn a_status_that_another_controller_clears_is_not_written_again_at_once() {
 fn a_node_is_listed_while_it_serves_is_ready_and_is_not_being_drained() {
     let [plain, cordoned, unknown, new] = [1, 2, 3, 4].map(|number| node(number, json!({}), number == 2));
     let nodes = [plain, cordoned, unknown, new, ServingNode { is_ready: false, ..node(5, json!({}), false) }];
+    let (undecided, served) = (PortStatus::default(), PortStatus { state: PortState::Served, forwarded: port_80() });
     let listed = |endpoints: Option<&[&str]>| {
-        let state = |node: &ServingNode| match node.node.name.as_str() {
-            "n3" | "n4" => &PortState::Undecided,
-            _ => &PortState::Served,
-        };
-        let states = nodes.iter().map(|node| (node, Some(state(node))));
+        let state = |node: &ServingNode| if ["n3", "n4"].contains(&&*node.node.name) { &undecided } else { &served };
+        let states = nodes.iter().map(|node| (node, None, Some(state(node))));
         let endpoints = endpoints.map(|names| BTreeSet::from_iter(names.iter().copied()));
-        let status = Outcome::of(states, &[nodes[2].address].into(), endpoints).status();
-        format!("{} {:?}", status.reason, status.addresses)
+        let status = Outcome::of(states, &[(nodes[2].address, port_80())].into(), endpoints).status();
+        format!("{} {:?}", status.reason, BTreeSet::from_iter(status.addresses.keys()))
     };
     assert_eq!(listed(None), "Served {10.0.0.1, 10.0.0.3}");
     assert_eq!(listed(Some(&["n1", "n2"])), "Served {10.0.0.1}");
     assert_eq!(listed(Some(&["n2", "n4", "n5"])), "Served {10.0.0.2}");
     assert_eq!(listed(Some(&["n5"])), "NoEndpoints {}");
+}
+
+#[test]
+fn another_service_takes_no_port_from_one_that_is_served_or_older() {
+    let created = |year: u16| json!({"creationTimestamp": format!("{year}-01-01T00:00:00Z")});
+    let external = json!({"type": "ClusterIP", "externalIPs": ["10.0.0.1", "10.0.0.2"]});
+    let node_port = json!({"type": "NodePort", "ports": [{"port": 1, "nodePort": 80}]});
+    for (spec, year, expected) in
+        [(&external, 2027, &["n1", "n2"][..]), (&external, 2025, &["n1"]), (&node_port, 2027, &["n1"])]
+    {
+        let web = service("web", json!({"metadata": created(2026), "status": served(own_ingress())}));
+        let other = service("other", json!({"metadata": created(year), "spec": spec}));
+        assert_eq!(Fixture::new(vec![web, other]).requested(), expected);
+    }
+}
+
+#[test]
+fn a_refused_port_that_is_added_leaves_the_published_ones_requested() {
+    let changes = json!({"spec": {"ports": [{"port": 80}, {"port": 6443}]}, "status": served(own_ingress())});
+    let mut fixture = Fixture::new(vec![service("web", changes)]);
+    assert_eq!((fixture.written_status(), fixture.requested()), (None, vec!["n1"]));
+    assert!(fixture.controller.poll_events()[0].message.contains("reserved for the API server"));
+}
+
+#[test]
+fn services_past_the_limits_are_refused_without_a_request() {
+    for (earlier, cause) in [(250, "the agent has 250"), (1000, "the cluster has 1000")] {
+        let names = (0..earlier).map(|number| format!("s{number}")).chain(["web".to_owned()]);
+        let mut fixture = Fixture::new(names.map(|name| service(&name, json!({}))).collect());
+        assert!(fixture.requested().is_empty());
+        assert!(fixture.controller.poll_events().last().unwrap().message.contains(cause));
+    }
 }

@@ -374,7 +374,14 @@ impl FakeMesos {
                     }
                 };
                 let (generation, (version, sha256, detail)) = (release.settings.generation, Default::default());
-                ExecutorResponse::UpgradeStatus(UpgradeStatus { generation, version, sha256, state, detail })
+                ExecutorResponse::UpgradeStatus(UpgradeStatus {
+                    generation,
+                    version,
+                    sha256,
+                    state,
+                    detail,
+                    serves_load_balancers: true,
+                })
             }
             Request::Update { task, revision, bundle } => {
                 if let Some(task) = agent.tasks.get_mut(&task).filter(|task| task.revision < revision) {

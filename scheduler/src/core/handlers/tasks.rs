@@ -255,6 +255,7 @@ impl Core {
                 if from_known && answer.generation == self.launch_config.settings.generation {
                     self.track_executor(now, &agent_id);
                     self.rollout.handle_answer(now, &agent_id, &answer, &mut self.out);
+                    self.service_ports.mark_changed(&agent_id);
                 }
             }
             Ok(ExecutorResponse::NotUnderstood { cause }) => {

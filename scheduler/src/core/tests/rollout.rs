@@ -16,7 +16,14 @@ impl Fixture {
 
     fn report(&mut self, agents: &[&str], state: UpgradeState) {
         let (version, sha256) = ("0.9".to_owned(), "old".to_owned());
-        let upgrade_status = UpgradeStatus { generation: 2, version, sha256, state, detail: Some("why".into()) };
+        let upgrade_status = UpgradeStatus {
+            generation: 2,
+            version,
+            sha256,
+            state,
+            detail: Some("why".into()),
+            serves_load_balancers: true,
+        };
         agents.iter().for_each(|agent| self.answer(agent, ExecutorResponse::UpgradeStatus(upgrade_status.clone())));
     }
 
