@@ -25,7 +25,7 @@ impl Node {
         sh(&format!("ip addr add {} dev client", at(2, 1)));
         let pods = [Pod::new("a", &at(1, 2)), Pod::new("b", &at(1, 3))];
         sh(
-            "ip link set a type bridge_slave hairpin on; cd /proc/sys/net/bridge; echo 1 | tee bridge-nf-call-ip*tables",
+            "ip link set dev a type bridge_slave hairpin on; cd /proc/sys/net/bridge; echo 1 | tee bridge-nf-call-ip*tables",
         );
         let listeners = pods.each_ref().map(|pod| pod.enter(|| TcpListener::bind((pod.address, 8080)).unwrap()));
         listeners.iter().for_each(|listener| listener.set_nonblocking(true).unwrap());

@@ -9,7 +9,7 @@ use mesolet_proto::v1::AgentId;
 
 use super::object::{Addresses, LoadBalancerSpec, ObservedService, SELECTOR};
 use crate::cluster::nodes::ServingNode;
-use crate::cluster::nodes::object::NO_LOAD_BALANCERS;
+use crate::cluster::nodes::object::{IDLE_LABEL_VALUE, NO_LOAD_BALANCERS};
 use crate::cluster::selector::{AgentSelector, InvalidSelector};
 use crate::core::PortRequest;
 
@@ -41,8 +41,8 @@ pub(super) enum Refusal {
     ApiServerPort(u16),
     #[error("port {0} is a node port of the Service {1}")]
     NodePort(Port, NamespacedName),
-    #[error("port {0} of {1} is among the externalIPs of the Service {2}")]
-    ExternalIp(Port, IpAddr, NamespacedName),
+    #[error("port {0} of the Node's address is among the externalIPs of the Service {1}")]
+    ExternalIp(Port, NamespacedName),
     #[error(
         "no Node matches --load-balancer-selector and the annotation {SELECTOR}, and lacks the label {NO_LOAD_BALANCERS}"
     )]
@@ -128,10 +128,11 @@ impl<'a> Selection<'a> {
             nodes.retain(|node| keep(node));
             if nodes.is_empty() { Err(refusal) } else { Ok(()) }
         };
+        // The scheduler itself sets the label between two executors, when the Service must keep its ports.
         let is_selected = |ServingNode { node, .. }: &ServingNode| {
             self.options.selector.admits(&node.labels)
                 && selector.admits(&node.labels)
-                && !node.labels.contains_key(NO_LOAD_BALANCERS)
+                && node.labels.get(NO_LOAD_BALANCERS).is_none_or(|value| value == IDLE_LABEL_VALUE)
         };
         narrow(&is_selected, Refusal::NoNode)?;
         if let Some(wanted) = &spec.address {
@@ -163,7 +164,7 @@ impl<'a> Selection<'a> {
             } else if let Some(owner) = owner(None) {
                 return Err(Refusal::NodePort(port, owner.name.clone()));
             } else if let Some(owner) = owner(Some(address)).filter(|owner| owner.created <= service.created) {
-                return Err(Refusal::ExternalIp(port, address, owner.name.clone()));
+                return Err(Refusal::ExternalIp(port, owner.name.clone()));
             }
         }
         Ok(())

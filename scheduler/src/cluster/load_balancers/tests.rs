@@ -210,3 +210,13 @@ fn services_past_the_limits_are_refused_without_a_request() {
         assert!(fixture.controller.poll_events().last().unwrap().message.contains(cause));
     }
 }
+
+#[test]
+fn the_ports_stay_requested_on_a_node_that_has_no_executor() {
+    let mut fixture = Fixture::new(vec![service("web", json!({}))]);
+    let idle = json!({"x.io/rack": "a", "node.kubernetes.io/exclude-from-external-load-balancers": "mesolet-idle"});
+    fixture.controller.handle_node_event(fixture.now);
+    let nodes = [ServingNode { is_ready: false, ..node(1, idle, false) }];
+    fixture.controller.handle_timeout(fixture.now + Duration::from_secs(1), &mut fixture.core, nodes.into_iter());
+    assert_eq!(fixture.requested(), ["n1"]);
+}

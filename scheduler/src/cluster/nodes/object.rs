@@ -27,7 +27,7 @@ pub(crate) const MAINTENANCE: &str = "k8s.mesosphere.io/maintenance";
 /// A node with no executor has no kube-proxy to take a load balancer's traffic.
 pub(crate) const NO_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 /// The value of that label when the scheduler sets it, as opposed to an operator.
-const IDLE_LABEL_VALUE: &str = "mesolet-idle";
+pub(crate) const IDLE_LABEL_VALUE: &str = "mesolet-idle";
 pub(crate) const IDLE_REASON: &str = "NoExecutor";
 const IDLE_MESSAGE: &str = "the Mesos agent is registered; an executor starts with its first pod";
 const NO_KUBELET_MESSAGE: &str = "no kubelet reports on this Node";

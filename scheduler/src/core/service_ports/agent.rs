@@ -16,8 +16,8 @@ use crate::core::outbox::{Notice, Outbox};
 
 /// An agent is looked at this often while a Service or a task is on its way.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
-/// And this often while a Service is refused, since nothing says that a pod has freed a port.
-const REFUSAL_INTERVAL: Duration = Duration::from_secs(5);
+/// And this often while a Service is refused, since nothing says that a pod has freed a port, or has no executor.
+const SLOW_SYNC_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(60));
 /// An offer may lack a port for this long after the port's last task has ended.
 const RELEASE_DELAY: Duration = Duration::from_secs(3);
@@ -140,12 +140,13 @@ impl AgentPorts {
         !self.tasks.are_known && self.services.iter().any(|service| service.status.state != PortState::Served)
     }
 
-    pub(super) fn next_sync(&self, now: Instant) -> Option<Instant> {
+    pub(super) fn next_sync(&self, now: Instant, agent: &AgentInput) -> Option<Instant> {
         let of_services = self.services.iter().filter_map(|service| match service.status.state {
             PortState::Served => None,
             PortState::Refused(_) => {
-                Some(service.retry_at.filter(|time| *time > now).unwrap_or(now + REFUSAL_INTERVAL))
+                Some(service.retry_at.filter(|time| *time > now).unwrap_or(now + SLOW_SYNC_INTERVAL))
             }
+            _ if agent.executor == ExecutorSupport::NotNow => Some(now + SLOW_SYNC_INTERVAL),
             PortState::Undecided | PortState::Interrupted => Some(now + SYNC_INTERVAL),
         });
         let has_unsettled_task = self.tasks.by_id.values().any(|task| !task.is_settled());

@@ -116,7 +116,7 @@ impl ServicePortTable {
         } else {
             self.due.remove(id);
         }
-        if let Some(time) = agent.next_sync(now) {
+        if let Some(time) = agent.next_sync(now, input) {
             out.timers.set(Timer::ServicePorts(id.clone()), time);
         } else if agent.is_empty() {
             self.agents.remove(id);

@@ -288,6 +288,6 @@ fn agents_that_got_their_requests_at_different_times_are_probed_together() {
         fixture.step();
         fixture.now += Duration::from_millis(300);
     }
-    fixture.wait(3);
+    fixture.wait(5);
     assert_eq!(fixture.calls.iter().rev().find_map(|call| call.reconcile.as_ref()).unwrap().tasks.len(), 3);
 }
