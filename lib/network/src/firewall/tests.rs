@@ -22,7 +22,10 @@ fn pod(namespace: &str, uid: &str, address: &str) -> LocalPod {
 fn gate_with(pods: &[&LocalPod]) -> PodGate {
     let gate = PodGate::new(None);
     for &local in pods {
-        gate.set_pod(&local.pod.metadata.uid.clone().unwrap().into(), Some(local.clone()));
+        gate.set_pod(
+            &mesolet_pod::PodUid::new(local.pod.metadata.uid.as_deref().unwrap()).unwrap(),
+            Some(local.clone()),
+        );
     }
     gate
 }
