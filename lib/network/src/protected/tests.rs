@@ -85,8 +85,8 @@ fn as_root_protected_endpoints_are_refused_by_every_path_unless_the_pod_is_exemp
         (testbed.inputs.bridge, testbed.inputs.local_pods) = (None, [testbed.pod.address].into());
         testbed.inputs.exempt.clear();
         testbed.apply().await;
-        assert_reaches(&testbed.pod, "10.0.0.2:5050 10.1.0.1:7000", false);
-        assert_reaches(&testbed.neighbour, "10.0.0.2:5050 10.1.0.1:7000", true);
+        assert_reaches(&testbed.pod, "10.0.0.2:5050 10.0.0.1:7000", false);
+        assert_reaches(&testbed.neighbour, "10.0.0.2:5050 10.0.0.1:7000", true);
     });
 }
 
