@@ -389,7 +389,7 @@ impl Cluster {
             self.is_listing_tasks = true;
             self.calls.spawn(past_tasks::list(self.master.clone(), framework).map(ClusterEvent::PastTasks));
         }
-        self.load_balancers.iter_mut().for_each(|it| it.start_writes(now));
+        self.load_balancers.iter_mut().for_each(|it| it.start_writes(now, core));
         self.pods.poll_events().into_iter().for_each(|event| self.recorder.record(event));
         while let Some((uid, (name, write))) = self.pods.poll_write(now, &self.nodes) {
             let client = self.pod_client.clone();

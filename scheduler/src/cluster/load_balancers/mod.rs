@@ -47,6 +47,8 @@ pub(super) struct LoadBalancers {
     writes: JoinSet<ServiceWritten>,
     client: Client,
     recorder: Recorder,
+    /// Nothing is written before, since the framework may have been torn down.
+    has_subscribed: bool,
 }
 
 /// Several frameworks may share a cluster, so each has a condition of its own.
@@ -71,7 +73,7 @@ impl LoadBalancers {
         controller.handle_slice(Instant::now(), first_slices);
         controller.sync(core, nodes.serving());
         let watches = stream::select(services.map(LoadBalancerEvent::Service), slices.map(LoadBalancerEvent::Slice));
-        Self { controller, watches: watches.boxed(), writes: JoinSet::new(), client, recorder }
+        Self { controller, watches: watches.boxed(), writes: JoinSet::new(), client, recorder, has_subscribed: false }
     }
 
     /// Cancel-safe.
@@ -109,7 +111,11 @@ impl LoadBalancers {
         self.controller.poll_timeout()
     }
 
-    pub(super) fn start_writes(&mut self, now: Instant) {
+    pub(super) fn start_writes(&mut self, now: Instant, core: &Core) {
+        self.has_subscribed |= core.is_subscribed();
+        if !self.has_subscribed {
+            return;
+        }
         self.controller.poll_events().into_iter().for_each(|event| self.recorder.record(event));
         while let Some((name, patch)) = self.controller.poll_write(now) {
             let client = self.client.clone();

@@ -57,13 +57,13 @@ struct Fixture {
 }
 
 impl Fixture {
-    fn new(services: Vec<Box<ObservedService>>) -> Self {
+    fn new(services: impl IntoIterator<Item = Box<ObservedService>>) -> Self {
         let selector = "x.io/rack".parse().unwrap();
         let options = LoadBalancerOptions { selector, is_default: true, api_server_port: Some(6443) };
         let controller = LoadBalancerController::new(options, condition_type("mesolet"));
         let core = Core::new(Policy::example(), launch_config(1), None, None, 0);
         let mut fixture = Self { controller, core, now: Instant::now() };
-        fixture.handle(Watched::Listed(services));
+        fixture.handle(Watched::Listed(Vec::from_iter(services)));
         fixture
     }
 
@@ -103,7 +103,7 @@ fn a_service_can_only_narrow_the_nodes_that_the_operator_selects() {
         (selecting("x.io/rack!=b"), &["n1"]),
         (json!({"spec": {"loadBalancerIP": "10.0.0.2"}}), &["n2"]),
     ] {
-        assert_eq!(Fixture::new(vec![service("web", changes)]).requested(), expected);
+        assert_eq!(Fixture::new([service("web", changes)]).requested(), expected);
     }
 }
 
@@ -121,7 +121,7 @@ fn each_refusal_has_one_event_that_names_its_cause() {
         (ports(30080..=30080), "port 30080/TCP is a node port of the Service n/other"),
         (ports(81..=81), "among the externalIPs of the Service n/other"),
     ] {
-        let mut fixture = Fixture::new(vec![service("web", changes.clone()), service("other", other.clone())]);
+        let mut fixture = Fixture::new([service("web", changes.clone()), service("other", other.clone())]);
         fixture.handle(Watched::Applied(service("web", changes)));
         let events = fixture.controller.poll_events();
         assert!(matches!(&events[..], [event] if event.message.contains(cause)), "{events:?}");
@@ -134,7 +134,7 @@ fn each_refusal_has_one_event_that_names_its_cause() {
 fn another_controllers_service_is_left_alone() {
     let foreign = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
     for changes in [json!({"spec": {"loadBalancerClass": "x.io/other"}}), json!({"status": foreign})] {
-        let mut fixture = Fixture::new(vec![service("web", changes)]);
+        let mut fixture = Fixture::new([service("web", changes)]);
         assert!(fixture.written_status().is_none() && fixture.requested().is_empty());
     }
 }
@@ -143,7 +143,7 @@ fn another_controllers_service_is_left_alone() {
 fn a_service_that_changes_type_or_is_taken_over_is_released() {
     let foreign = json!([{"ip": "192.0.2.1", "ipMode": "VIP"}]);
     for (spec, ingress) in [(json!({"type": "ClusterIP"}), json!([])), (json!({}), foreign)] {
-        let mut fixture = Fixture::new(vec![service("web", json!({"status": served(own_ingress())}))]);
+        let mut fixture = Fixture::new([service("web", json!({"status": served(own_ingress())}))]);
         assert_eq!(fixture.written_status(), None, "a new scheduler keeps the status until it knows the tasks");
         fixture.handle(Watched::Applied(service("web", json!({"spec": spec, "status": served(ingress.clone())}))));
         assert_eq!(fixture.written_status(), Some(json!({"loadBalancer": {"ingress": ingress}, "conditions": []})));
@@ -153,7 +153,7 @@ fn a_service_that_changes_type_or_is_taken_over_is_released() {
 
 #[test]
 fn a_status_that_another_controller_clears_is_not_written_again_at_once() {
-    let mut fixture = Fixture::new(vec![service("web", json!({"status": served(own_ingress())}))]);
+    let mut fixture = Fixture::new([service("web", json!({"status": served(own_ingress())}))]);
     let cleared = json!({"spec": {"ipFamilies": ["IPv6"]}, "status": served(json!([]))});
     fixture.handle(Watched::Applied(service("web", cleared)));
     assert_eq!(fixture.written_status(), None);
@@ -189,14 +189,14 @@ fn another_service_takes_no_port_from_one_that_is_served_or_older() {
     {
         let web = service("web", json!({"metadata": created(2026), "status": served(own_ingress())}));
         let other = service("other", json!({"metadata": created(year), "spec": spec}));
-        assert_eq!(Fixture::new(vec![web, other]).requested(), expected);
+        assert_eq!(Fixture::new([web, other]).requested(), expected);
     }
 }
 
 #[test]
 fn a_refused_port_that_is_added_leaves_the_published_ones_requested() {
     let changes = json!({"spec": {"ports": [{"port": 80}, {"port": 6443}]}, "status": served(own_ingress())});
-    let mut fixture = Fixture::new(vec![service("web", changes)]);
+    let mut fixture = Fixture::new([service("web", changes)]);
     assert_eq!((fixture.written_status(), fixture.requested()), (None, vec!["n1"]));
     assert!(fixture.controller.poll_events()[0].message.contains("reserved for the API server"));
 }
@@ -205,7 +205,7 @@ fn a_refused_port_that_is_added_leaves_the_published_ones_requested() {
 fn services_past_the_limits_are_refused_without_a_request() {
     for (earlier, cause) in [(250, "the agent has 250"), (1000, "the cluster has 1000")] {
         let names = (0..earlier).map(|number| format!("s{number}")).chain(["web".to_owned()]);
-        let mut fixture = Fixture::new(names.map(|name| service(&name, json!({}))).collect());
+        let mut fixture = Fixture::new(names.map(|name| service(&name, json!({}))));
         assert!(fixture.requested().is_empty());
         assert!(fixture.controller.poll_events().last().unwrap().message.contains(cause));
     }
@@ -213,7 +213,7 @@ fn services_past_the_limits_are_refused_without_a_request() {
 
 #[test]
 fn the_ports_stay_requested_on_a_node_that_has_no_executor() {
-    let mut fixture = Fixture::new(vec![service("web", json!({}))]);
+    let mut fixture = Fixture::new([service("web", json!({}))]);
     let idle = json!({"x.io/rack": "a", "node.kubernetes.io/exclude-from-external-load-balancers": "mesolet-idle"});
     fixture.controller.handle_node_event(fixture.now);
     let nodes = [ServingNode { is_ready: false, ..node(1, idle, false) }];
