@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use ipnet::IpNet;
 use mesolet_contract::mesos_access::LABEL;
 use mesolet_network::host_ports::Protocol;
 use mesolet_network::policy::{Connection, Direction, Endpoint, MAX_RECORD_BYTES, NAMESPACE, PodRecord};
@@ -172,9 +173,11 @@ impl Observed {
             Finding::new(Denied, "mesos-port", format!("{port} is one of Mesos's ports, which are closed to pods"));
         Some(match server.pod {
             Some(_) => finding.fix(format!("Declare it as a containerPort of {}.", server.report.name)),
-            None => finding.fix(format!(
-                "If every pod of the namespace may run tasks as root: kubectl label namespace {namespace} {LABEL}=true"
-            )),
+            None => {
+                let overwrite = if label.is_some() { " --overwrite" } else { "" };
+                let command = format!("kubectl label namespace {namespace} {LABEL}=true{overwrite}");
+                finding.fix(format!("If every pod of the namespace may run tasks as root: {command}"))
+            }
         })
     }
 
@@ -185,7 +188,11 @@ impl Observed {
         policies: &[PolicyReport],
     ) -> Finding {
         let mut allowing = Vec::new();
-        for (direction, subject, peer) in [(Direction::Egress, client, server), (Direction::Ingress, server, client)] {
+        let ends = [
+            (Direction::Egress, client, server, connection.server),
+            (Direction::Ingress, server, client, connection.client),
+        ];
+        for (direction, subject, peer, peer_end) in ends {
             let (direction, isolating) =
                 (direction.name(), policies.iter().filter(|it| it.direction == direction.name()));
             let rule = |policy: &PolicyReport| Some(policy.rules.iter().position(RuleReport::allows)? + 1);
@@ -198,7 +205,13 @@ impl Observed {
                 for (policy, error) in isolating.filter_map(|policy| Some((&policy.name, policy.error.as_ref()?))) {
                     finding = finding.fix(format!("Correct {policy}, which cannot be applied: {error}."));
                 }
-                return finding.fix(format!("Add an {direction} rule for {peer} to a policy that selects {subject}."));
+                let how = if peer_end.pod.is_some() {
+                    String::new()
+                } else {
+                    format!(", as an ipBlock with {},", IpNet::from(peer_end.address))
+                };
+                return finding
+                    .fix(format!("Add an {direction} rule for {peer}{how} to a policy that selects {subject}."));
             }
         }
         if allowing.is_empty() {

@@ -128,7 +128,8 @@ fn all_agents(known: Vec<AgentSnapshot>, pods: &[(Amount, PodSnapshot)], master:
             (false, Some(_)) => AgentState::Unreachable,
         };
         let (executor, ours) = agent.executor.map(|(id, share)| (id, Amount::of(&share))).unzip();
-        let usage = Usage { total: Amount::of(&agent.total), ours: ours.unwrap_or_default(), ..Usage::default() };
+        let ours = ours.unwrap_or_default() + Amount { mem: agent.service_memory, ..Amount::default() };
+        let usage = Usage { total: Amount::of(&agent.total), ours, ..Usage::default() };
         let report = AgentReport {
             executor,
             executor_version: agent.executor_version,
@@ -185,10 +186,11 @@ mod tests {
             total: <_>::default(),
             executor: None,
             executor_version: None,
+            service_memory: Scalar::from_whole(2),
             not_ready: None,
         };
         let requests = Amount { cpus: Scalar::from_milli(100), mem: Scalar::from_whole(128) };
         let (_, usage) = &all_agents(vec![agent], &[(requests, pod)], None)["a"];
-        assert_eq!(usage.ours, Amount { cpus: Scalar::from_milli(1500), mem: Scalar::from_whole(128) });
+        assert_eq!(usage.ours, Amount { cpus: Scalar::from_milli(1500), mem: Scalar::from_whole(130) });
     }
 }

@@ -21,7 +21,8 @@ impl Value for Ports {
 
     fn parse(text: &str) -> Result<Self, InvalidValue> {
         let ports = text.split(',').map(str::trim).filter(|port| !port.is_empty());
-        Ok(Self(ports.map(|port| port.parse().map(NonZeroU16::get)).collect::<Result<_, _>>()?))
+        let parse = |port: &str| port.parse().map(NonZeroU16::get).map_err(|_| InvalidValue::Port(port.to_owned()));
+        Ok(Self(ports.map(parse).collect::<Result<_, _>>()?))
     }
 
     fn format(&self) -> String {

@@ -11,6 +11,8 @@ use mesolet_pod::{Bytes, InvalidQuantity, Millicpus};
 
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidValue {
+    #[error("{0:?} is not a port; list single ports, with commas between")]
+    Port(String),
     #[error(transparent)]
     Number(#[from] ParseIntError),
     #[error(transparent)]

@@ -55,6 +55,14 @@ pub(super) struct Part {
     pub(super) stopped: bool,
 }
 
+impl Part {
+    pub(super) fn without_path(&self) -> Self {
+        let mut part = self.clone();
+        part.environment.remove("PATH");
+        part
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct PartState {
     pub running: bool,

@@ -262,7 +262,11 @@ impl<'a> Startup<'a> {
     }
 
     async fn set_part(&self, host: &ClusterHost, name: &str, part: Part) -> Result<()> {
-        if host.state(name).running && host.parts()?.get(name).is_some_and(|old| *old != part) {
+        if let Some(old) = host.parts()?.get(name).filter(|_| host.state(name).running) {
+            // `PATH` differs from shell to shell, and under `sudo`.
+            if old.without_path() == part.without_path() {
+                return Ok(());
+            }
             (self.progress)(ProgressKind::Step("restart"), &format!("{}/{name}, whose flags have changed", host.name));
         }
         host.set_part(name, part).await

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::{StatusSummary, TaskId};
 use mesolet_placement::{Explanation, Node};
 use mesolet_pod::{Mebibytes, Millicpus, NamespacedName, PodExt, PodUid};
-use mesolet_proto::resources::{CPUS, DISK, MEM, Resources};
+use mesolet_proto::resources::{CPUS, DISK, MEM, Resources, Scalar};
 use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId, TaskState};
 use serde::{Serialize, Serializer};
 
@@ -76,6 +76,7 @@ pub(crate) struct AgentOverview {
     /// The executor's ID and resources.
     pub(crate) executor: Option<(String, Resources)>,
     pub(crate) executor_version: Option<String>,
+    pub(crate) service_memory: Scalar,
 }
 
 fn serialize_state<S: Serializer>(state: &TaskState, serializer: S) -> Result<S::Ok, S::Error> {
@@ -298,6 +299,7 @@ impl Core {
             total: agent.total.clone().unwrap_or_default(),
             executor: agent.executor.as_ref().map(|it| (it.id.to_string(), it.info.unpack().resources.into())),
             executor_version: self.rollout.program(id).map(|(version, _)| version.clone()),
+            service_memory: self.service_ports.memory_on(id),
         });
         overviews.collect()
     }

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::TaskId;
 use mesolet_placement::Explanation;
 use mesolet_pod::{NamespacedName, PodExt, PodUid};
-use mesolet_proto::resources::Resources;
+use mesolet_proto::resources::{Resources, Scalar};
 use mesolet_proto::v1::TaskState;
 
 use super::activity::{Activity, ActivitySeries};
@@ -44,6 +44,8 @@ pub struct AgentSnapshot {
     /// The executor's ID and its own resources.
     pub executor: Option<(String, Resources)>,
     pub executor_version: Option<String>,
+    /// Of the tasks that hold LoadBalancer Services' ports.
+    pub service_memory: Scalar,
     /// Why its Node is not ready.
     pub not_ready: Option<String>,
 }
@@ -94,9 +96,9 @@ impl ClusterSnapshot {
     pub(super) fn take(state: &LoopState) -> Self {
         let core = &state.controller.core;
         let agents = core.agent_overviews().into_iter().map(|agent| {
-            let AgentOverview { id, node, listed, total, executor, executor_version } = agent;
+            let AgentOverview { id, node, listed, total, executor, executor_version, service_memory } = agent;
             let not_ready = state.nodes.and_then(|nodes| nodes.why_not_ready(&id.as_str().into())).map(str::to_owned);
-            AgentSnapshot { id, node, listed, total, executor, executor_version, not_ready }
+            AgentSnapshot { id, node, listed, total, executor, executor_version, service_memory, not_ready }
         });
         let (activity, pods) = (state.activity.series(Timestamp::now()), state.pod_snapshots());
         let (framework_id, subscribed) = (core.framework_id(), core.is_subscribed());

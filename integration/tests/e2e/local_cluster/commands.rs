@@ -75,6 +75,10 @@ fn a_cluster_survives_down_and_up() {
         }
     });
     machine.check("a repeated up does not disturb pods", || {
+        let mut up = cluster.local_command("up", &[]);
+        up.env("PATH", format!("{}:/nonexistent", std::env::var("PATH").unwrap()));
+        let up = machine.output(up).success();
+        assert!(!up.to_string().contains("restart"), "{up}");
         assert_eq!(cluster.list("pods")[0]["status"], first["status"], "a second `up` disturbed the pod");
     });
 

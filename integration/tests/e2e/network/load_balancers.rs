@@ -86,6 +86,7 @@ pub(crate) fn check_tcp_and_udp(machine: &Machine, cluster: &Cluster) {
         let server =
             NetworkNamespace::of_pod(&start_backend(cluster)).enter(|| UdpSocket::bind("0.0.0.0:8080").unwrap());
         server.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+        wait_for("an event", || cluster.list("events").iter().any(|it| it["reason"] == "EnsuredLoadBalancer"));
         for address in [FIRST, SECOND] {
             assert_ne!(fetch(address, 80), CLIENT);
             let client = UdpSocket::bind("0.0.0.0:0").unwrap();

@@ -81,7 +81,7 @@ pub enum Port {
 pub enum PolicyError {
     #[error("it has {0} rules, peers and ports, and the limit is {MAX_ENTRIES}; split it")]
     TooLarge(usize),
-    #[error("{0:?} is not a CIDR; write it as in 10.0.0.0/8 or fd00::/8")]
+    #[error("{0:?} is not a CIDR of plain IPv4 or IPv6; write it as in 10.0.0.0/8 or fd00::/8")]
     Cidr(String),
     #[error("{0} is not a port or a range of ports")]
     Port(String),

@@ -194,6 +194,11 @@ impl LoadBalancerController {
                 outcome.is_undecided && outcome.addresses == published && service.condition(&self.condition).is_some();
             if !is_provisional && !self.cleared.is_set(&service.name) {
                 let patch = service.status_patch(&self.condition, Some(&outcome.status()));
+                let is_first = published.is_empty() && !outcome.addresses.is_empty();
+                if is_first && self.patches.get(&service.name) != patch.as_ref() {
+                    let message = format!("served at {} of the Nodes' addresses", outcome.addresses.len());
+                    self.events.push(Event { about, warning: false, reason: "EnsuredLoadBalancer".into(), message });
+                }
                 patches.extend(patch.map(|patch| (service.name.clone(), patch)));
             }
         }

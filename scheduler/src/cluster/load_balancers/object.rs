@@ -39,6 +39,8 @@ pub(crate) struct ObservedService {
 pub(super) struct LoadBalancerSpec {
     pub(super) class: Option<String>,
     pub(super) selector: String,
+    /// An annotation that is probably a misspelling of [`SELECTOR`].
+    pub(super) unknown_annotation: Option<String>,
     pub(super) address: Option<String>,
     pub(super) ports: Vec<Port>,
     pub(super) families: Vec<String>,
@@ -59,6 +61,11 @@ pub(crate) struct ObservedSlice {
     pub(super) service: Option<NamespacedName>,
     /// The Nodes that have a ready endpoint.
     pub(super) nodes: BTreeSet<String>,
+}
+
+fn is_misspelt_selector(key: &str) -> bool {
+    let name = key.strip_prefix("k8s.mesosphere.io/").unwrap_or_default().to_lowercase();
+    key != SELECTOR && (name.starts_with("load") || name.ends_with("selector"))
 }
 
 fn name_beside(object: &impl ResourceExt, name: String) -> NamespacedName {
@@ -89,6 +96,7 @@ impl ObservedService {
         let load_balancer = (spec.type_.as_deref() == Some("LoadBalancer")).then(|| LoadBalancerSpec {
             class: spec.load_balancer_class,
             selector: service.annotations().get(SELECTOR).cloned().unwrap_or_default(),
+            unknown_annotation: service.annotations().keys().find(|key| is_misspelt_selector(key)).cloned(),
             address: spec.load_balancer_ip.filter(|text| !text.is_empty()),
             ports: Vec::from_iter(ports),
             families: spec.ip_families.unwrap_or_default(),

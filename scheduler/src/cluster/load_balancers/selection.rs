@@ -43,9 +43,15 @@ pub(super) enum Refusal {
     NodePort(Port, NamespacedName),
     #[error("port {0} of the Node's address is among the externalIPs of the Service {1}")]
     ExternalIp(Port, NamespacedName),
-    #[error(
-        "no Node matches --load-balancer-selector and the annotation {SELECTOR}, and lacks the label {NO_LOAD_BALANCERS}"
-    )]
+    #[error("its annotation {0} is unknown; did you mean {SELECTOR}?")]
+    UnknownAnnotation(String),
+    #[error("no Node matches the scheduler's --load-balancer-selector")]
+    NoNodeForScheduler,
+    #[error("no Node matches {0:?}, of its annotation {SELECTOR}")]
+    NoNodeForAnnotation(String),
+    #[error("every Node that may serve it has the label {NO_LOAD_BALANCERS}")]
+    Excluded,
+    #[error("the framework has no Node")]
     NoNode,
     #[error("its loadBalancerIP, {0:?}, is not the address of a Node that may serve it")]
     Address(String),
@@ -122,19 +128,23 @@ impl<'a> Selection<'a> {
     }
 
     fn nodes_of(&self, spec: &LoadBalancerSpec) -> Result<Vec<&'a ServingNode>, Refusal> {
+        // Otherwise a Service that was meant for a few agents would open on all.
+        if let Some(key) = &spec.unknown_annotation {
+            return Err(Refusal::UnknownAnnotation(key.clone()));
+        }
         let selector: AgentSelector = spec.selector.parse()?;
         let mut nodes = Vec::from_iter(self.nodes);
         let mut narrow = |keep: &dyn Fn(&ServingNode) -> bool, refusal| {
             nodes.retain(|node| keep(node));
             if nodes.is_empty() { Err(refusal) } else { Ok(()) }
         };
+        narrow(&|_| true, Refusal::NoNode)?;
+        narrow(&|it| self.options.selector.admits(&it.node.labels), Refusal::NoNodeForScheduler)?;
+        narrow(&|it| selector.admits(&it.node.labels), Refusal::NoNodeForAnnotation(spec.selector.clone()))?;
         // The scheduler itself sets the label between two executors, when the Service must keep its ports.
-        let is_selected = |ServingNode { node, .. }: &ServingNode| {
-            self.options.selector.admits(&node.labels)
-                && selector.admits(&node.labels)
-                && node.labels.get(NO_LOAD_BALANCERS).is_none_or(|value| value == IDLE_LABEL_VALUE)
-        };
-        narrow(&is_selected, Refusal::NoNode)?;
+        let is_included =
+            |it: &ServingNode| it.node.labels.get(NO_LOAD_BALANCERS).is_none_or(|it| it == IDLE_LABEL_VALUE);
+        narrow(&is_included, Refusal::Excluded)?;
         if let Some(wanted) = &spec.address {
             narrow(&|node| wanted.parse() == Ok(node.address), Refusal::Address(wanted.clone()))?;
         }

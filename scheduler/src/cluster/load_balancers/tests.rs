@@ -113,7 +113,8 @@ fn each_refusal_has_one_event_that_names_its_cause() {
     let other = json!({"spec": {"type": "NodePort", "externalIPs": ["10.0.0.1", "10.0.0.2"], "ports": [{"port": 81, "nodePort": 30080}]}});
     for (changes, cause) in [
         (selecting("rack in (a)"), "\"rack in (a)\" is not a rule"),
-        (selecting("!x.io/rack"), "no Node matches"),
+        (selecting("!x.io/rack"), "no Node matches \"!x.io/rack\", of its annotation"),
+        (json!({"metadata": {"annotations": {"k8s.mesosphere.io/loadbalancer-selector": "a"}}}), "did you mean"),
         (json!({"spec": {"loadBalancerIP": "10.0.0.3"}}), "its loadBalancerIP, \"10.0.0.3\", is not"),
         (json!({"spec": {"ipFamilies": ["IPv6"]}}), "ipFamilies"),
         (ports(100..=200), "more than 100 ports"),

@@ -16,7 +16,7 @@ use std::time::Instant;
 use mesolet_contract::service::{Fingerprint, Port, ServicePorts};
 use mesolet_placement::UnschedulableReason;
 use mesolet_pod::requests::HostPort;
-use mesolet_proto::resources::Resources;
+use mesolet_proto::resources::{Resources, Scalar};
 use mesolet_proto::v1::{AgentId, OfferId, TaskId, TaskStatus};
 
 use self::agent::AgentPorts;
@@ -89,6 +89,12 @@ impl ServicePortTable {
             }
         }
         Ok(())
+    }
+
+    /// The memory that the agent's service tasks take of Mesos.
+    pub(super) fn memory_on(&self, agent: &AgentId) -> Scalar {
+        let count = self.agents.get(agent).map_or(0, |ports| ports.tasks.by_id.len());
+        Scalar::from_whole(tasks::TASK_MEBIBYTES * count as u64)
     }
 
     pub(super) fn due(&self) -> &BTreeSet<AgentId> {
