@@ -72,11 +72,13 @@ async fn serve(options: &Options, node: LocalNode, sources: sources::Sources) ->
     let health = if options.healthz_port == 0 { None } else { Some(health::bind(options.healthz_port).await?) };
     let (server, reload) = options.server.bind(node.clone(), sources.api_server.is_some()).await?.unzip();
     // The cluster network is opt-in: tools that set up a standalone node often bring their own, and kube-proxy.
-    let network = (options.runtime.network.await_pod_cidr || options.proxy_kubeconfig.is_some()).then(|| {
+    let pods = &options.runtime.network;
+    // With no bridge there is nothing to enforce, and pods need not wait for the API server to learn that.
+    let network_policy = options.network.network_policy && (pods.await_pod_cidr || pods.pod_cidr.is_some());
+    let network = (pods.await_pod_cidr || options.proxy_kubeconfig.is_some() || network_policy).then(|| {
         let proxy_kubeconfig = watch::channel(options.proxy_kubeconfig.clone()).1;
-        let (mut network, pods) = (options.network.clone(), &options.runtime.network);
-        // With no bridge there is nothing to enforce, and pods need not wait for the API server to learn that.
-        network.network_policy &= pods.await_pod_cidr || pods.pod_cidr.is_some();
+        let mut network = options.network.clone();
+        network.network_policy = network_policy;
         NetworkParts {
             options: network,
             proxy_kubeconfig,

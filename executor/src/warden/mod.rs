@@ -72,6 +72,7 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
     // next executor, so its rules would stay for good.
     if may_have_pods(&options.node.root_dir) && !options.temporary_root {
         warn!("the node's firewall and routes stay until the next executor has removed its pods");
+        mesolet_network::remove_forwarding(&LocalNode::network_dir(&options.node.root_dir));
     } else {
         mesolet_network::clean_up(&LocalNode::network_dir(&options.node.root_dir));
     }

@@ -258,8 +258,10 @@ impl Planner {
         self.ready_sandbox().is_some()
     }
 
+    /// Whether any has been created in it, even if it has not started.
     pub(crate) fn sandbox_has_containers(&self) -> bool {
-        self.containers.iter().any(|container| container.ran_in(self.ready_sandbox()))
+        let mut runs = self.containers.iter().flat_map(|container| container.current.iter().chain(&container.previous));
+        runs.any(|run| Some(&run.sandbox) == self.ready_sandbox())
     }
 
     /// The sandbox in which containers start: the newest one, if it is ready.

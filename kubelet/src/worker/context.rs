@@ -62,7 +62,7 @@ pub(crate) struct ActionContext {
     /// The pod's `startTime`.
     pub(super) started: Timestamp,
     pub(super) ips: Vec<IpAddr>,
-    /// A container has run in the current sandbox.
+    /// A container has been created in the current sandbox.
     pub(super) sandbox_has_containers: bool,
     pub(super) policies_synced: PoliciesSynced,
     pub(super) prepared: Arc<Mutex<Prepared>>,

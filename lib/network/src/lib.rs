@@ -56,7 +56,7 @@ mod spoofing;
 mod test_bridge;
 
 pub use announcement::PEER_ANNOTATION;
-pub use changes::clean_up;
+pub use changes::{clean_up, remove_forwarding};
 pub use firewall::{LocalPod, NotCovered, PodGate, PoliciesSynced, check_firewall_support, remove_firewall};
 pub use node::{NodeNetwork, run, run_firewall_alone};
 pub use peering::keep_routes;

@@ -132,24 +132,28 @@ async fn follow_pod_cidr(node: &NodeNetwork, pods: &watch::Sender<PodLocation>) 
             // The runtime may start sandboxes in the new range at once, and the firewall must not take them as covered.
             pods.send_replace(PodLocation::Unknown);
         }
-        let found = match range {
-            None => continue,
-            // A Node that was created again has no range at first, and one with `--pod-cidr` may never get any. Pods
-            // that are on the bridge must keep their rules.
-            Some(None) => {
-                let recorded = || Changes::read(&node.state_dir)?.pod_cidr();
-                Some(node.runtime.bridge_cidr().or_else(recorded).map_or(PodLocation::Elsewhere, PodLocation::OnBridge))
-            }
-            Some(Some(cidr)) => {
-                let bridged = node.runtime.set_pod_cidr(cidr).await;
-                // One failure may be a restart of the runtime.
-                let lasting = bridged.as_ref().err().filter(|_| wait == RETRY_PERIOD);
-                node.readiness.set(PART, lasting.map(|error| format!("cannot put pods on {cidr}: {error}")));
-                let bridged = errors.check(format_args!("cannot put pods on {cidr}"), bridged);
-                bridged.map(|bridged| if bridged { PodLocation::OnBridge(cidr) } else { PodLocation::Elsewhere })
-            }
+        let Some(range) = range else { continue };
+        let assigned = match range {
+            Some(cidr) => node.runtime.set_pod_cidr(cidr).await.map_err(|error| format!("{cidr}: {error}")),
+            None => Ok(false),
         };
-        wait = if found.is_some() { RESYNC_PERIOD } else { RETRY_PERIOD };
+        // A Node that was created again has no range at first, and one with `--pod-cidr` may have none or another. Pods
+        // that are on the bridge must keep their rules.
+        let unassigned = || node.runtime.bridge_cidr().or_else(|| Changes::read(&node.state_dir)?.pod_cidr());
+        let found = match (range, &assigned) {
+            (Some(cidr), Ok(true)) => Some(PodLocation::OnBridge(cidr)),
+            (Some(_), Ok(false)) => Some(PodLocation::Elsewhere),
+            (Some(_), Err(_)) => node.runtime.bridge_cidr().map(PodLocation::OnBridge),
+            (None, _) => Some(unassigned().map_or(PodLocation::Elsewhere, PodLocation::OnBridge)),
+        };
+        // One failure may be a restart of the runtime.
+        let lasting = assigned.as_ref().err().filter(|_| found.is_none() && wait == RETRY_PERIOD);
+        node.readiness.set(PART, lasting.map(|error| format!("cannot put pods on {error}")));
+        wait = if errors.check("cannot use the Node's pod CIDR", assigned).is_some() {
+            RESYNC_PERIOD
+        } else {
+            RETRY_PERIOD
+        };
         let Some(found) = found else { continue };
         if let PodLocation::OnBridge(cidr) = found {
             let mut former = Vec::new();

@@ -129,6 +129,7 @@ fn an_executor_leaves_nothing(runtime: Runtime, proxy_mode: &str) {
         let left = state(cluster).join("\n");
         daemon.signal(Signal::SIGCONT);
         assert!(["-protected", "-policy", "changes.json"].iter().all(|it| left.contains(it)), "{left}");
+        assert!(!left.contains("KUBE-NODEPORTS"), "{left}");
         wait_for_state(cluster, &before);
     }
 

@@ -9,7 +9,7 @@ use mesolet_pod::NamespacedName;
 use super::gate::{LocalPods, PolicyVersions, SandboxNumber};
 use super::view::PolicySnapshot;
 use crate::nft::Table;
-use crate::policy::ruleset::{NAMESPACE_LIMITS, RulesetInputs, Size, ruleset};
+use crate::policy::ruleset::{Lease, NAMESPACE_LIMITS, RulesetInputs, Size, ruleset};
 use crate::policy::{FAILED_TO_APPLY, PodRecord};
 
 /// The local pods that the table has rules for. All other addresses of the bridge are closed.
@@ -45,13 +45,19 @@ impl PolicySnapshot {
     }
 
     /// Also returns an event for each policy that selects a local pod and has no rules in the table.
-    pub(super) fn table(&self, pods: &CoveredPods, refusal: Option<&Refusal>) -> (Table, BTreeSet<Event>) {
+    pub(super) fn table(
+        &self,
+        pods: &CoveredPods,
+        lease: Lease,
+        refusal: Option<&Refusal>,
+    ) -> (Table, BTreeSet<Event>) {
         let mut stored = Vec::from_iter(self.policies.values());
         stored.sort_by_key(|stored| &stored.created);
         let policies = Vec::from_iter(stored.iter().map(|stored| &stored.policy));
         let local_pods = pods.iter().map(|(&address, (_, record))| (address, record)).collect();
         let ruleset = ruleset(&RulesetInputs {
             pod_cidr: self.pod_cidr,
+            lease,
             policies: &policies,
             limits: refusal.map_or(NAMESPACE_LIMITS, |refusal| refusal.limits),
             namespaces: &self.namespaces,

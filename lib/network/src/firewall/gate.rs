@@ -35,7 +35,7 @@ pub struct PodGate {
 pub struct LocalPod {
     pub pod: Arc<Pod>,
     pub addresses: Vec<IpAddr>,
-    /// A container has run in the sandbox, so it has already passed the gate.
+    /// A container has been created in the sandbox, so it has already passed the gate.
     pub has_containers: bool,
     pub policies_synced: PoliciesSynced,
 }
@@ -97,9 +97,9 @@ impl PodGate {
         self.pods.send_if_modified(|LocalPods { by_uid, last_number, .. }| match (by_uid.get_mut(uid), pod) {
             (_, None) => by_uid.remove(uid).is_some(),
             (Some((_, known)), Some(pod)) if known.addresses == pod.addresses => {
-                let is_relabelled = known.pod.labels() != pod.pod.labels();
+                let matters = known.pod.labels() != pod.pod.labels() || known.has_containers != pod.has_containers;
                 *known = pod;
-                is_relabelled
+                matters
             }
             (_, Some(pod)) => {
                 *last_number += 1;

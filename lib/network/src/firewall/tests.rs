@@ -71,12 +71,23 @@ fn a_pod_that_is_covered_or_running_needs_no_record() {
 }
 
 #[test]
+fn the_firewall_is_woken_when_a_pod_turns_out_to_have_a_container() {
+    let waiting = pod("a", "uid", ADDRESS);
+    let gate = gate_with(&[&waiting]);
+    let (pods, uid) = (gate.pods.subscribe(), mesolet_pod::PodUid::new("uid").unwrap());
+    gate.set_pod(&uid, Some(waiting.clone()));
+    assert!(!pods.has_changed().unwrap());
+    gate.set_pod(&uid, Some(LocalPod { has_containers: true, ..waiting }));
+    assert!(pods.has_changed().unwrap());
+}
+
+#[test]
 fn after_a_refusal_only_the_large_namespace_loses_its_rules_and_gets_an_event() {
     let gate = gate_with(&[&pod("small", "1", ADDRESS), &pod("large", "2", "10.1.0.3")]);
     let snapshot = snapshot(&[("small", 2), ("large", 20)], &[]);
     let pods = snapshot.pods_to_cover(&gate.pods.borrow(), &BTreeSet::new(), false);
     let refusal = Refusal { cause: "out of memory".into(), limits: Size { rules: 10, elements: 10 } };
-    let (table, events) = snapshot.table(&pods, Some(&refusal));
+    let (table, events) = snapshot.table(&pods, <_>::default(), Some(&refusal));
     // Each chain ends with a drop.
     assert_eq!(["ingress-small", "ingress-large"].map(|chain| table.chains[chain].rules.len()), [3, 1]);
     assert_eq!(Vec::from_iter(events.iter().map(|event| event.message.ends_with(": out of memory"))), [true]);

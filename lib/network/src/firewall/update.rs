@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::future::pending;
+use std::net::IpAddr;
 use std::panic::resume_unwind;
 use std::path::Path;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use ipnet::IpNet;
 use kube::Client;
 use mesolet_kubeapi::events::{Event, Recorder};
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use super::baseline::{self, BoundPorts};
@@ -22,7 +23,7 @@ use crate::bridge_ports::load_bridge_netfilter;
 use crate::changes::Changes;
 use crate::location::PodLocation;
 use crate::nft::{self, Table, Tables};
-use crate::policy::ruleset::{self, Size};
+use crate::policy::ruleset::{self, Lease, Size};
 use crate::protected::{self, Protection};
 use crate::{Readiness, conntrack, spoofing};
 
@@ -31,6 +32,9 @@ pub(super) const PURPOSES: &[&str] = &[ruleset::PURPOSE, spoofing::PURPOSE, prot
 const REDUCED_LIMITS: [Size; 2] = [Size { rules: 500, elements: 25_000 }, Size { rules: 0, elements: 0 }];
 /// How long the whole table is not tried again. An attempt may take nft's whole timeout, and holds up new pods.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(20);
+/// How often the policy table's lease is renewed, and how long it lasts.
+const RENEWAL_PERIOD: Duration = Duration::from_secs(45);
+const LEASE_SECONDS: u32 = 120;
 const NO_PORT: &str = "no port of the node's bridge leads to the pod's address";
 const NO_RECORD: &str = "there are NetworkPolicies, and the scheduler has not yet published the pod's address to the \
                          other nodes; check that it is running";
@@ -63,6 +67,9 @@ pub(super) struct Firewall<'a> {
     reported: BTreeSet<Event>,
     /// With the time at which to try the whole table again.
     refusal: Option<(Refusal, Instant)>,
+    lease_number: u64,
+    /// `None` while there is no policy table.
+    renew_at: Option<Instant>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -80,8 +87,18 @@ pub(super) enum UpdateError {
 
 impl<'a> Firewall<'a> {
     pub(super) fn new(inputs: FirewallInputs<'a>) -> Self {
-        let (view, ports, covered, reported, refusal) = Default::default();
-        Self { tables: Tables::new(inputs.tag, PURPOSES), inputs, view, ports, covered, reported, refusal }
+        let (view, ports, covered, reported, refusal, lease_number, renew_at) = Default::default();
+        Self {
+            tables: Tables::new(inputs.tag, PURPOSES),
+            inputs,
+            view,
+            ports,
+            covered,
+            reported,
+            refusal,
+            lease_number,
+            renew_at,
+        }
     }
 
     /// Waits for a reason to update, other than a change of the local pods. Cancel-safe.
@@ -96,6 +113,7 @@ impl<'a> Firewall<'a> {
             () = relocated => {}
             Some(Ok(())) = endpoints => {}
             () = self.view.changed() => {}
+            Some(()) = OptionFuture::from(self.renew_at.map(sleep_until)) => {}
             () = self.tables.lost() => warn!("the node's firewall rules were removed, and will be restored"),
         }
     }
@@ -111,6 +129,9 @@ impl<'a> Firewall<'a> {
 
     pub(super) async fn update(&mut self, pods: &LocalPods) -> Result<(), UpdateError> {
         self.view.catch_up();
+        if self.renew_at.take_if(|time| *time <= Instant::now()).is_some() {
+            self.lease_number += 1;
+        }
         let location = *self.inputs.location.borrow_and_update();
         // Both come before either error, so that all watches start together.
         let (snapshot, protected) = (self.policy_snapshot(location), self.protected_inputs(location, pods));
@@ -132,8 +153,14 @@ impl<'a> Firewall<'a> {
             // kernel's ARP queue, and reach a pod that is created just after the first policy.
             Some(snapshot) => {
                 let mut covered = snapshot.pods_to_cover(pods, &self.covered, awaits_records);
-                if has_policies {
-                    result = delete_stale_connections(pods, &self.covered, &mut covered).await;
+                let new = new_addresses(pods, &self.covered, &covered);
+                match conntrack::forget(&new).await {
+                    Err(cause) if has_policies => {
+                        covered.retain(|address, _| !new.contains(address));
+                        result = Err(UpdateError::Io("delete tracked connections", cause));
+                    }
+                    Err(cause) => warn!("cannot delete the tracked connections of a new pod's address: {cause}"),
+                    Ok(()) => {}
                 }
                 self.apply_with_policies(baseline, snapshot, &covered).await?;
                 covered.values().map(|(number, _)| *number).collect()
@@ -209,19 +236,23 @@ impl<'a> Firewall<'a> {
         snapshot: PolicySnapshot,
         pods: &CoveredPods,
     ) -> Result<(), UpdateError> {
-        self.refusal.take_if(|(_, retry_at)| *retry_at <= Instant::now());
-        let mut reduced_limits = REDUCED_LIMITS.into_iter();
+        let mut refusal = self.refusal.clone().filter(|(_, retry_at)| *retry_at > Instant::now());
+        let (mut reduced_limits, lease) =
+            (REDUCED_LIMITS.into_iter(), Lease { number: self.lease_number, seconds: LEASE_SECONDS });
         let events = loop {
-            let (snapshot, pods, refusal) = (snapshot.clone(), pods.clone(), self.refusal.clone().map(|it| it.0));
-            let made = tokio::task::spawn_blocking(move || snapshot.table(&pods, refusal.as_ref())).await;
+            let (snapshot, pods, reduced) = (snapshot.clone(), pods.clone(), refusal.clone().map(|it| it.0));
+            let made = tokio::task::spawn_blocking(move || snapshot.table(&pods, lease, reduced.as_ref())).await;
             let (table, events) = made.unwrap_or_else(|error| resume_unwind(error.into_panic()));
             match (self.apply(baseline.iter().cloned().chain([table]).collect()).await, reduced_limits.next()) {
                 (Err(UpdateError::Nft(error @ (nft::Error::Refused(_) | nft::Error::TimedOut))), Some(limits)) => {
-                    self.refusal = Some((Refusal { cause: error.to_string(), limits }, Instant::now() + REFUSAL_PAUSE));
+                    refusal = Some((Refusal { cause: error.to_string(), limits }, Instant::now() + REFUSAL_PAUSE));
                 }
+                // If even the smallest table fails, size was not the cause, and the next update tries the whole one.
                 (result, _) => break result.map(|()| events)?,
             }
         };
+        self.refusal = refusal;
+        self.renew_at.get_or_insert(Instant::now() + RENEWAL_PERIOD);
         if let Some(cluster) = &self.inputs.cluster {
             events.difference(&self.reported).for_each(|event| cluster.recorder.record(event.clone()));
         }
@@ -246,19 +277,10 @@ fn bridge_of(location: PodLocation) -> Result<Option<IpNet>, String> {
     }
 }
 
-/// A connection that an address's previous owner opened would let its other end send to the new owner. If those cannot
-/// be deleted, the new pods are taken out of `pods_to_cover`.
-async fn delete_stale_connections(
-    pods: &LocalPods,
-    covered: &BTreeSet<SandboxNumber>,
-    pods_to_cover: &mut CoveredPods,
-) -> Result<(), UpdateError> {
+/// The addresses of the pods that are about to be covered for the first time. Their tracked connections are a previous
+/// owner's, and each would let its other end send to the new pod.
+fn new_addresses(pods: &LocalPods, covered: &BTreeSet<SandboxNumber>, pods_to_cover: &CoveredPods) -> BTreeSet<IpAddr> {
     let new =
         pods.by_address().into_iter().filter(|(_, (number, pod))| !pod.has_containers && !covered.contains(number));
-    let addresses = BTreeSet::from_iter(new.map(|(address, _)| address).filter(|it| pods_to_cover.contains_key(it)));
-    if let Err(cause) = conntrack::forget(&addresses).await {
-        pods_to_cover.retain(|address, _| !addresses.contains(address));
-        return Err(UpdateError::Io("delete tracked connections", cause));
-    }
-    Ok(())
+    new.map(|(address, _)| address).filter(|address| pods_to_cover.contains_key(address)).collect()
 }

@@ -26,6 +26,7 @@ use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval};
 
 use self::forwarder::Forwarder;
+pub(crate) use self::rules::PURPOSE;
 use self::rules::ServiceRules;
 use self::watches::ServiceWatches;
 use crate::changes::Changes;

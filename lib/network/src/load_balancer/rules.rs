@@ -13,7 +13,7 @@ use crate::nft::rule::{DROP, Field, IpFamily, ct, goto, header, jump, meta};
 use crate::nft::{Rule, Set, Table};
 use crate::protected::rules::MASQUERADE_MARK;
 
-pub(super) const PURPOSE: &str = "load-balancers";
+pub(crate) const PURPOSE: &str = "load-balancers";
 /// Before the rules of kube-proxy and of host ports, at -100.
 const DNAT_PRIORITY: i32 = -110;
 /// Before the rules that keep the source address between pods: the reply must come back through this node.

@@ -110,14 +110,17 @@ impl Objects<'_> {
             [only] => SetTypeValue::Single(only),
             _ => SetTypeValue::Concatenated(set.key.clone().into()),
         };
-        let (flag, size, timeout) = match set.kind {
-            SetKind::Exact => (None, None, None),
-            SetKind::Intervals => (Some(SetFlag::Interval), None, None),
+        let (flags, size, timeout): (&[_], _, _) = match set.kind {
+            SetKind::Exact => (&[], None, None),
+            SetKind::Intervals => (&[SetFlag::Interval], None, None),
+            SetKind::ExpiringIntervals { timeout_seconds } => {
+                (&[SetFlag::Interval, SetFlag::Timeout], None, Some(timeout_seconds))
+            }
             // nft sets the flag `dynamic` itself when a rule adds to the set.
-            SetKind::Dynamic { size, timeout_seconds } => (Some(SetFlag::Timeout), Some(size), Some(timeout_seconds)),
+            SetKind::Dynamic { size, timeout_seconds } => (&[SetFlag::Timeout], Some(size), Some(timeout_seconds)),
         };
         let (table, name) = (self.table.to_owned().into(), name.to_owned().into());
-        let flags = flag.map(|flag| HashSet::from([flag]));
+        let flags = (!flags.is_empty()).then(|| HashSet::from_iter(flags.iter().copied()));
         Box::new(schema::Set { family: self.family, table, name, set_type, flags, size, timeout, ..<_>::default() })
     }
 

@@ -40,6 +40,10 @@ pub(crate) struct Set {
 pub(super) enum SetKind {
     Exact,
     Intervals,
+    /// The kernel removes each interval this long after it was added.
+    ExpiringIntervals {
+        timeout_seconds: u32,
+    },
     /// Rules add its elements.
     Dynamic {
         size: u32,
@@ -95,6 +99,10 @@ impl Set {
     pub(crate) fn networks(key: SetType, networks: impl IntoIterator<Item = IpNet>) -> Self {
         let merged = IpNet::aggregate(&Vec::from_iter(networks));
         Self { kind: SetKind::Intervals, ..Self::exact(&[key], merged) }
+    }
+
+    pub(crate) fn expiring_network(key: SetType, network: IpNet, timeout_seconds: u32) -> Self {
+        Self { kind: SetKind::ExpiringIntervals { timeout_seconds }, ..Self::exact(&[key], [network]) }
     }
 
     /// Each range is a first and a last port. They may overlap.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::ruleset::{NAMESPACE_LIMITS, PURPOSE, RulesetInputs, Size, ruleset};
+use super::ruleset::{Lease, NAMESPACE_LIMITS, PURPOSE, RulesetInputs, Size, ruleset};
 use super::*;
 use crate::host_ports::Protocol;
 use crate::nft::{Element, Table, Tables};
@@ -36,13 +36,30 @@ fn app(name: &str) -> Value {
 
 /// With the names of the refused policies. The pods outside `pod_cidr` are other nodes'.
 fn table(pod_cidr: &str, policies: &[Policy], pods: &[(IpAddr, &str)], limits: Size) -> (Table, Vec<String>) {
+    leased_table(pod_cidr, policies, pods, limits, Lease { number: 0, seconds: 3600 })
+}
+
+fn leased_table(
+    pod_cidr: &str,
+    policies: &[Policy],
+    pods: &[(IpAddr, &str)],
+    limits: Size,
+    lease: Lease,
+) -> (Table, Vec<String>) {
     let pod_cidr: IpNet = pod_cidr.parse().unwrap();
     let records = BTreeMap::from_iter(pods.iter().map(|&(address, app)| (address, record(app))));
     let local = records.iter().filter(|(address, _)| pod_cidr.contains(*address));
     let (local_pods, policies) = (local.map(|(address, pod)| (*address, pod)).collect(), Vec::from_iter(policies));
     let (policies, namespaces) = (&policies, &Namespaces::new());
-    let made =
-        ruleset(&RulesetInputs { pod_cidr, policies, limits, namespaces, local_pods: &local_pods, records: &records });
+    let made = ruleset(&RulesetInputs {
+        pod_cidr,
+        lease,
+        policies,
+        limits,
+        namespaces,
+        local_pods: &local_pods,
+        records: &records,
+    });
     (made.table, made.refused.iter().map(|policy| policy.name.clone()).collect())
 }
 
@@ -163,4 +180,26 @@ fn as_root_rules_hold_on_real_packets_in_both_families() {
             assert!(client.read(&mut [0]).is_err() && server.read(&mut [0]).is_err(), "an open connection");
         });
     }
+}
+
+#[test]
+fn as_root_a_table_that_is_not_renewed_lets_a_new_pod_connect_and_still_isolates() {
+    in_namespace(async {
+        add_bridge("10.0.0.1/24");
+        sh("echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables");
+        let [db, web, new] = [("d", 2), ("w", 3), ("n", 4)].map(|it| Pod::new(it.0, &format!("10.0.0.{}/24", it.1)));
+        let _listeners = [&db, &web].map(|pod| pod.enter(|| TcpListener::bind((pod.address, 80)).unwrap()));
+        let (policies, pods) =
+            ([policy("p", json!({"podSelector": app("db")}))], [(db.address, "db"), (web.address, "web")]);
+        let mut tables = Tables::new(1, &[PURPOSE]);
+        let mut renew = async |number, seconds| {
+            let (table, _) = leased_table("10.0.0.0/24", &policies, &pods, NAMESPACE_LIMITS, Lease { number, seconds });
+            tables.apply(vec![table]).await.unwrap();
+        };
+        renew(0, 1).await;
+        assert!(connect(&new, web.address, 80, ALLOWED).is_some());
+        assert!(connect(&new, db.address, 80, DENIED).is_none());
+        renew(1, 3600).await;
+        assert!(connect(&new, web.address, 80, DENIED).is_none());
+    });
 }

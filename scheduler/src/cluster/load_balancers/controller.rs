@@ -164,7 +164,7 @@ impl LoadBalancerController {
         let others = self.services.values().map(Box::as_ref).filter(|_| nodes.is_some());
         let mut selection = Selection::new(&self.options, nodes.as_deref().unwrap_or_default(), others);
         let selected =
-            Vec::from_iter(own.iter().map(|(service, spec, published)| selection.add(service, spec, published)));
+            Vec::from_iter(own.iter().map(|(service, spec, published)| selection.add(service, spec, published, core)));
         core.request_service_ports(selection.requests);
 
         let mut reported = BTreeMap::new();

@@ -1,6 +1,6 @@
 //! The Nodes on which a Service's ports are requested, and the refusals that need no knowledge of an agent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use mesolet_contract::service::{Port, ServicePorts};
@@ -11,7 +11,7 @@ use super::object::{Addresses, LoadBalancerSpec, ObservedService, SELECTOR};
 use crate::cluster::nodes::ServingNode;
 use crate::cluster::nodes::object::{IDLE_LABEL_VALUE, NO_LOAD_BALANCERS};
 use crate::cluster::selector::{AgentSelector, InvalidSelector};
-use crate::core::PortRequest;
+use crate::core::{Core, PortRequest};
 
 const MAX_PORTS: usize = 100;
 /// These two count refused Services too, since they bound the work of a sync.
@@ -96,6 +96,7 @@ impl<'a> Selection<'a> {
         service: &ObservedService,
         spec: &LoadBalancerSpec,
         published: &Addresses,
+        core: &Core,
     ) -> Selected<'a> {
         self.count += 1;
         if self.count > MAX_SERVICES {
@@ -108,13 +109,16 @@ impl<'a> Selection<'a> {
                 continue;
             }
             let published = published.get(&node.address).cloned().unwrap_or_default();
-            let check = |ports: &[Port]| self.check_ports(service, ports, node.address, &published);
+            // The status leaves out a Node that is not ready, is cordoned or has no endpoint, though it holds the ports.
+            let reserved = core.reserved_service_ports(&node.agent, &service.uid);
+            let served = Vec::from_iter(BTreeSet::from_iter(published.iter().chain(reserved).copied()));
+            let check = |ports: &[Port]| self.check_ports(service, ports, node.address, &served);
             let refusal = check(&spec.ports).err();
             // A port that is added and refused does not cost the Service those that it has.
-            let keeps_ports = || published.iter().all(|port| spec.ports.contains(port)) && check(&published).is_ok();
+            let keeps_ports = || served.iter().all(|port| spec.ports.contains(port)) && check(&served).is_ok();
             let ports = match refusal {
                 None => spec.ports.clone(),
-                Some(_) if keeps_ports() => published.clone(),
+                Some(_) if keeps_ports() => served.clone(),
                 Some(_) => Vec::new(),
             };
             if !ports.is_empty() {
@@ -153,20 +157,20 @@ impl<'a> Selection<'a> {
         Ok(nodes)
     }
 
-    /// `published` has the ports on which the Service is served at `address`. No other Service takes those from it.
+    /// `served` has the ports on which the Service is served at `address`. No other Service takes those from it.
     fn check_ports(
         &self,
         service: &ObservedService,
         ports: &[Port],
         address: IpAddr,
-        published: &[Port],
+        served: &[Port],
     ) -> Result<(), Refusal> {
         if ports.len() > MAX_PORTS {
             return Err(Refusal::TooManyPorts);
         }
         for &port in ports {
             let owner = |address| {
-                self.proxied.get(&(address, port)).filter(|it| it.uid != service.uid && !published.contains(&port))
+                self.proxied.get(&(address, port)).filter(|it| it.uid != service.uid && !served.contains(&port))
             };
             // An ingress controller needs 443. If an API server listens on it, that node refuses it.
             if self.options.api_server_port == Some(port.number) && port.number != 443 {

@@ -200,6 +200,9 @@ fn a_refused_port_that_is_added_leaves_the_published_ones_requested() {
     let mut fixture = Fixture::new([service("web", changes)]);
     assert_eq!((fixture.written_status(), fixture.requested()), (None, vec!["n1"]));
     assert!(fixture.controller.poll_events()[0].message.contains("reserved for the API server"));
+    // As while the Node is not ready, when its address leaves the status.
+    fixture.handle(Watched::Applied(service("web", json!({"spec": {"ports": [{"port": 80}, {"port": 6443}]}}))));
+    assert_eq!(fixture.requested(), ["n1"]);
 }
 
 #[test]

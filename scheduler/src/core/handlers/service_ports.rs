@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use mesolet_contract::service::Port;
 use mesolet_pod::PodExt;
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::AgentId;
@@ -26,6 +27,11 @@ impl Core {
     /// `None` unless the Service with this UID was requested on the agent.
     pub(crate) fn service_port_status(&self, agent: &AgentId, uid: &str) -> Option<&PortStatus> {
         self.service_ports.status(agent, uid)
+    }
+
+    /// The requested ports on which the Service has been served on that agent, whether or not it is now.
+    pub(crate) fn reserved_service_ports(&self, agent: &AgentId, uid: &str) -> &[Port] {
+        self.service_ports.reserved(agent, uid)
     }
 
     pub(in crate::core) fn sync_service_ports(&mut self, now: Instant) {

@@ -122,6 +122,10 @@ impl AgentPorts {
         Some(&self.services[*self.positions.get(uid)?].status)
     }
 
+    pub(super) fn reserved(&self, uid: &str) -> &[Port] {
+        self.positions.get(uid).map_or(&[], |index| &self.services[*index].reserved)
+    }
+
     /// The ports that no pod may take, each group with its Service.
     pub(super) fn held_ports(&self) -> impl Iterator<Item = (&ServicePorts, &[Port])> {
         let of_tasks = self.tasks.by_id.values().flat_map(|task| &task.ports).map(|held| (held, &held.ports[..]));

@@ -91,6 +91,10 @@ impl ServicePortTable {
         Ok(())
     }
 
+    pub(super) fn reserved(&self, agent: &AgentId, uid: &str) -> &[Port] {
+        self.agents.get(agent).map_or(&[], |ports| ports.reserved(uid))
+    }
+
     /// The memory that the agent's service tasks take of Mesos.
     pub(super) fn memory_on(&self, agent: &AgentId) -> Scalar {
         let count = self.agents.get(agent).map_or(0, |ports| ports.tasks.by_id.len());
