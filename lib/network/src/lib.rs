@@ -22,7 +22,7 @@
 //! | `proxy` | Supervises kube-proxy, and rotates its log. |
 //! | `proxy_rules`, `iptables_save` | Remove kube-proxy's rules; remove any from an iptables table. |
 //! | `readiness` | [`Readiness`]: why the Node is not ready. |
-//! | `changes` | A record of the changes to the machine, for [`clean_up`]. |
+//! | `changes`, `removal` | A record of the changes to the machine; [`clean_up`], which undoes them. |
 //! | `error_log` | Logs an error once. |
 //! | `programs` | Finds and runs programs, installed on the node or fetched from the scheduler. |
 //!
@@ -51,12 +51,12 @@ pub mod protected;
 mod proxy;
 mod proxy_rules;
 mod readiness;
+mod removal;
 mod spoofing;
 #[cfg(test)]
 mod test_bridge;
 
 pub use announcement::PEER_ANNOTATION;
-pub use changes::{clean_up, remove_forwarding};
 pub use firewall::{LocalPod, NotCovered, PodGate, PoliciesSynced, check_firewall_support, remove_firewall};
 pub use node::{NodeNetwork, run, run_firewall_alone};
 pub use peering::keep_routes;
@@ -64,3 +64,4 @@ pub use programs::{
     BRIDGE_PLUGINS, find_program, plugins_to_serve, proxy_to_serve, use_fetched_plugins, wants_plugins,
 };
 pub use readiness::Readiness;
+pub use removal::{clean_up, remove_forwarding};

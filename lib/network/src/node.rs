@@ -24,7 +24,7 @@ use crate::cni::PodNetwork;
 use crate::error_log::ErrorLog;
 use crate::firewall::{self, ClusterInputs, FirewallInputs, PodGate};
 use crate::location::PodLocation;
-use crate::peering::{self, NodePeering, RESYNC_PERIOD, owner_tag};
+use crate::peering::{self, NodePeering, RESYNC_PERIOD, node_tag};
 use crate::peers::pod_cidr;
 use crate::protected::Protection;
 use crate::proxy::Proxy;
@@ -63,7 +63,7 @@ pub struct NodeNetwork {
 /// Dropping the future stops kube-proxy, and leaves routes and rules as they are.
 pub async fn run(node: NodeNetwork) -> Infallible {
     if node.undo_earlier_changes {
-        crate::changes::undo(&node.state_dir).await;
+        crate::removal::undo(&node.state_dir).await;
     }
     let pods = watch::Sender::new(PodLocation::Unknown);
     tokio::select! {
@@ -83,14 +83,10 @@ pub async fn run_firewall_alone(
     let (tag, readiness) = (node_tag(node_name, state_dir), &Readiness::default());
     // An earlier executor may have had another name, and so another tag.
     if Changes::read(state_dir).is_some_and(|changes| changes.tables != Some(tag)) {
-        crate::changes::undo(state_dir).await;
+        crate::removal::undo(state_dir).await;
     }
     let (location, protection) = (watch::channel(PodLocation::Elsewhere).1, Some(protection));
     firewall::run(FirewallInputs { gate, tag, state_dir, readiness, location, cluster: None, protection }).await
-}
-
-pub(crate) fn node_tag(node_name: &str, state_dir: &Path) -> u16 {
-    owner_tag(&format!("{node_name} {}", state_dir.display()))
 }
 
 async fn run_firewall(node: &NodeNetwork, location: watch::Receiver<PodLocation>) -> Infallible {

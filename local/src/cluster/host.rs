@@ -58,7 +58,11 @@ pub(super) struct Part {
 impl Part {
     pub(super) fn without_path(&self) -> Self {
         let mut part = self.clone();
-        part.environment.remove("PATH");
+        if let Some(path) = part.environment.remove("PATH") {
+            // An agent passes it on to its executors, in a flag that holds JSON.
+            let quoted = serde_json::json!(path).to_string();
+            part.args.iter_mut().for_each(|arg| *arg = arg.replace(&quoted, ""));
+        }
         part
     }
 }

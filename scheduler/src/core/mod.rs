@@ -218,7 +218,10 @@ impl Core {
 
     /// Every later task carries them, so that its pod finds them closed from its first packet.
     pub(crate) fn set_mesos_endpoints(&mut self, endpoints: mesolet_config::Endpoints) {
-        self.launch_config.settings.mesos_endpoints = endpoints;
+        if self.launch_config.settings.mesos_endpoints != endpoints {
+            self.launch_config.settings.mesos_endpoints = endpoints;
+            self.pods.replace_settings(&self.launch_config.settings, self.policy.secrets);
+        }
     }
 
     /// SplitMix64. IDs have to differ, not to be secret.

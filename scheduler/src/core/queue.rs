@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_contract::Envelope;
+use mesolet_contract::{EncodedKubeletConfig, Envelope, SecretPolicy};
 use mesolet_daemon::Backoff;
 use mesolet_placement::{Explanation, PodInfo};
 use mesolet_pod::{NamespacedName, PodBundle, PodExt, PodUid, Problem, support};
@@ -84,6 +84,16 @@ impl PodQueue {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &PodEntry> {
         self.pods.values()
+    }
+
+    /// Encodes each envelope again with these settings. One that would grow too large keeps its earlier ones.
+    pub(super) fn replace_settings(&mut self, settings: &EncodedKubeletConfig, secrets: SecretPolicy) {
+        for prepared in self.pods.values_mut().filter_map(|pod| pod.prepared.as_mut().ok()) {
+            let replace = |envelope| Envelope { settings: settings.clone(), ..envelope }.encode(secrets);
+            if let Ok(envelope) = Envelope::decode(&prepared.envelope).and_then(replace) {
+                prepared.envelope = envelope;
+            }
+        }
     }
 
     /// The waiting pods with these ranks, in order.

@@ -68,6 +68,10 @@ fn wait_until_closed(address: &str, port: u16) {
     wait_for(&format!("{address}:{port} to close"), || connect(address, port) == Err(ErrorKind::ConnectionRefused));
 }
 
+fn agent_addresses(cluster: &Cluster) -> [String; 2] {
+    ["agent-1", "agent-2"].map(|agent| cluster.host(agent).address.clone())
+}
+
 /// Starts the pod `backend` on `agent-1`, and the Service `front` on its port 80.
 fn start_backend(cluster: &Cluster) -> Value {
     let mut backend = pod("backend", json!({"nodeName": "agent-1", "containers": [{"sh": echo_server("backend")}]}));
@@ -76,7 +80,7 @@ fn start_backend(cluster: &Cluster) -> Value {
     let port =
         |protocol: &str| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": 80, "targetPort": 8080});
     apply(cluster, "front", &[], json!({"ports": [port("TCP"), port("UDP")]}));
-    wait_for_addresses(cluster, "front", &[FIRST, SECOND]);
+    wait_for_addresses(cluster, "front", &agent_addresses(cluster).each_ref().map(String::as_str));
     cluster.wait_for_condition("pod/backend", "Ready")
 }
 
@@ -87,7 +91,9 @@ pub(crate) fn check_tcp_and_udp(machine: &Machine, cluster: &Cluster) {
             NetworkNamespace::of_pod(&start_backend(cluster)).enter(|| UdpSocket::bind("0.0.0.0:8080").unwrap());
         server.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
         wait_for("an event", || cluster.list("events").iter().any(|it| it["reason"] == "EnsuredLoadBalancer"));
-        for address in [FIRST, SECOND] {
+        let addresses = agent_addresses(cluster);
+        let addresses = addresses.each_ref().map(String::as_str);
+        for address in addresses {
             assert_ne!(fetch(address, 80), CLIENT);
             let client = UdpSocket::bind("0.0.0.0:0").unwrap();
             client.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
@@ -100,7 +106,7 @@ pub(crate) fn check_tcp_and_udp(machine: &Machine, cluster: &Cluster) {
         }
         cluster.kubectl(&["delete", "service/front", "pod/backend", "--wait=false"]);
         wait_for("the Service's tasks to end", || tasks(cluster, "front").is_empty());
-        assert_eq!([FIRST, SECOND].map(|address| connect(address, 80)), [Err(ErrorKind::ConnectionRefused); 2]);
+        assert_eq!(addresses.map(|address| connect(address, 80)), [Err(ErrorKind::ConnectionRefused); 2]);
     });
 }
 

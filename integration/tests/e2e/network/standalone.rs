@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::thread;
+use std::time::Duration;
 
 use mesolet_integration::{Machine, NODE_IP, Runtime, Signal, http, pod, wait_for};
 use nix::sched::{CloneFlags, setns};
@@ -15,6 +16,7 @@ use super::{echo_server, sh};
 fn a_standalone_node_joins_the_cluster_network() {
     let machine = &Machine::start(Runtime::Docker);
     let api = machine.start_control_plane();
+    api.apply(include_str!("../../../../deploy/rbac.yaml"));
     sh(
         machine,
         "iptables -P FORWARD DROP
@@ -79,6 +81,18 @@ fn a_standalone_node_joins_the_cluster_network() {
     assert!(from_outside().starts_with("server"));
     assert!(kubelet.stderr().contains("kube-proxy ended with signal: 9"), "{}", kubelet.stderr());
     assert!(!std::fs::read("/var/lib/kubelet/network/kube-proxy.log").unwrap().is_empty());
+
+    machine.check("a NetworkPolicy is enforced", || {
+        let metadata = json!({"name": "closed"});
+        api.apply(
+            json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": {}}),
+        );
+        let address = format!("{ip}:8080").parse().unwrap();
+        let connects = || in_peer(|| TcpStream::connect_timeout(&address, Duration::from_millis(500)).is_ok());
+        wait_for("the pod to be closed", || !connects());
+        api.kubectl(&["delete", "networkpolicy", "closed"]);
+        wait_for("the pod to be open", connects);
+    });
 
     machine.step("the route to a deleted Node goes");
     api.kubectl(&["delete", "node", "peer"]);

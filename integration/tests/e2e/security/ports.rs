@@ -68,6 +68,8 @@ fn a_local_cluster_answers_its_owner_and_neither_other_users_nor_pods() {
     });
 
     machine.check("pods are refused", || {
+        // Otherwise the node's firewall would refuse the bridged pod first.
+        cluster.kubectl(&["label", "namespace/default", "k8s.mesosphere.io/mesos-access=true"]);
         // Both pods run as root, and the master sees the bridged one at its agent's address.
         let urls = PORTS.map(|(address, path)| format!("http://{address}{path}")).join(" ");
         let script = format!("for url in {urls}; do timeout 60 wget -qO- $url 2>&1; done; true");

@@ -32,7 +32,7 @@ use self::watches::ServiceWatches;
 use crate::changes::Changes;
 use crate::error_log::ErrorLog;
 use crate::host_ports::{PortMapping, Protocol};
-use crate::node::node_tag;
+use crate::peering::node_tag;
 
 /// How soon a program of the host that begins to listen on a forwarded port gets it, and how often a refusal is checked.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);

@@ -20,6 +20,7 @@ mod vxlan;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -88,9 +89,13 @@ pub async fn keep_routes(
 }
 
 /// Distinguishes the routes and rules of two owners on one machine.
-pub(crate) fn owner_tag(owner: &str) -> u16 {
+fn owner_tag(owner: &str) -> u16 {
     let digest = Sha256::digest(owner);
     u16::from_be_bytes([digest[0], digest[1]])
+}
+
+pub(crate) fn node_tag(node_name: &str, state_dir: &Path) -> u16 {
+    owner_tag(&format!("{node_name} {}", state_dir.display()))
 }
 
 async fn follow_peers(
