@@ -128,7 +128,6 @@ impl<'a> Firewall<'a> {
     }
 
     pub(super) async fn update(&mut self, pods: &LocalPods) -> Result<(), UpdateError> {
-        self.view.catch_up();
         if self.renew_at.take_if(|time| *time <= Instant::now()).is_some() {
             self.lease_number += 1;
         }

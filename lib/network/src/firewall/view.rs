@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use futures::FutureExt;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
@@ -60,14 +59,6 @@ impl ClusterView {
         }
     }
 
-    /// Takes what every watch has ready, so that frequent changes of one kind delay no other.
-    pub(super) fn catch_up(&mut self) {
-        WatchedMap::changed(&mut self.namespaces).now_or_never();
-        WatchedMap::changed(&mut self.policies).now_or_never();
-        WatchedMap::changed(&mut self.records).now_or_never();
-        WatchedMap::changed(&mut self.protected).now_or_never();
-    }
-
     pub(super) fn namespaces(&mut self, client: &Client) -> Result<Arc<Namespaces>, String> {
         self.namespaces.get_or_insert_with(|| namespaces(client)).get()
     }
@@ -96,7 +87,7 @@ impl ClusterView {
             let records = self.records.get_or_insert_with(|| records(client));
             // If the records cannot be listed, the cluster's first policy still isolates its pods, and its selectors
             // match no other node's pod. A new process waits instead, since the kernel has the previous one's rules.
-            if records.failure.is_some() && self.has_given_snapshot { <_>::default() } else { records.get()? }
+            if records.has_failed() && self.has_given_snapshot { <_>::default() } else { records.get()? }
         };
         let snapshot = PolicySnapshot { pod_cidr, policies, namespaces: namespaces?, records };
         self.has_given_snapshot = true;

@@ -170,7 +170,8 @@ fn add_hooks(
         ],
         vec![jump(egress)],
         vec![jump(ingress)],
-        vec![state(&["established"]), has_ports(), key().add_to(cache)],
+        // Not at a connection's first packet, so that a port scan does not fill the cache.
+        vec![ct("status", None).has_any(&["confirmed"]), has_ports(), key().add_to(cache)],
     ];
     table.add_chain(CHECK, check);
 
