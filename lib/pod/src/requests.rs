@@ -105,6 +105,17 @@ pub enum Protocol {
     Sctp,
 }
 
+impl Protocol {
+    /// From a `protocol` field of the Kubernetes API, where the default is TCP.
+    pub fn from_api(name: Option<&str>) -> Self {
+        match name {
+            Some("UDP") => Self::Udp,
+            Some("SCTP") => Self::Sctp,
+            _ => Self::Tcp,
+        }
+    }
+}
+
 impl fmt::Display for Protocol {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -140,11 +151,7 @@ pub fn host_ports(pod: &Pod) -> Vec<HostPort> {
         let host_ip = port.host_ip.as_deref().and_then(|text| text.parse::<IpAddr>().ok());
         Some(HostPort {
             port: port.host_port.filter(|port| *port != 0).or(implied)?.try_into().ok()?,
-            protocol: match port.protocol.as_deref() {
-                Some("UDP") => Protocol::Udp,
-                Some("SCTP") => Protocol::Sctp,
-                _ => Protocol::Tcp,
-            },
+            protocol: Protocol::from_api(port.protocol.as_deref()),
             host_ip: host_ip.filter(|address| *address != IpAddr::from([0; 4])),
             container_port: port.container_port.try_into().ok()?,
         })

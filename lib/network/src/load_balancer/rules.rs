@@ -3,24 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use nftables::expr::{BinaryOperation, CTDir, Expression, MetaKey, NamedExpression, NgMode, Numgen};
-use nftables::stmt::{self, Mangle, NAT, SetOp, Statement};
+use nftables::expr::{CTDir, Expression, MetaKey, NamedExpression, NgMode, Numgen};
+use nftables::stmt::{self, NAT, SetOp, Statement};
 use nftables::types::{NfChainType, NfHook};
 
 use super::backends::Backends;
 use crate::host_ports::Protocol;
-use crate::nft::rule::{DROP, Field, IpFamily, ct, goto, header, jump, meta};
-use crate::nft::{Rule, Set, Table};
-use crate::protected::rules::MASQUERADE_MARK;
+use crate::nft::rule::{DROP, Field, IpFamily, ct, goto, header, jump, meta, set_mark_bits};
+use crate::nft::{Element, Rule, Set, Table};
+use crate::protected::rules::{self as protected, MASQUERADE_MARK};
 
 pub(crate) const PURPOSE: &str = "load-balancers";
 /// Before the rules of kube-proxy and of host ports, at -100.
 const DNAT_PRIORITY: i32 = -110;
 /// Before the rules that keep the source address between pods: the reply must come back through this node.
 const MASQUERADE_PRIORITY: i32 = 80;
-/// Before the table that closes Mesos's ports, at -20, which knows a Service's connection by kube-proxy's mark. With that
+/// Before the table that closes Mesos's ports, which knows a Service's connection by kube-proxy's mark. With that
 /// mark kube-proxy also accepts a packet in the chain `FORWARD`, which Docker sets to drop.
-const MARK_PRIORITY: i32 = -21;
+const MARK_PRIORITY: i32 = protected::PRIORITY - 1;
 /// After `FORWARD`, since kube-proxy would masquerade a packet that kept the mark.
 const UNMARK_PRIORITY: i32 = 1;
 
@@ -77,9 +77,10 @@ fn table(family: IpFamily, services: &[&ServiceRules]) -> Table {
         };
         Vec::from_iter(ports.iter().map(rule))
     };
-    let (current, bit) = (|| meta(MetaKey::Mark).0, u32::from(MASQUERADE_MARK));
-    let mark = for_ports(&forwarded, set_mark(BinaryOperation::OR(vec![current(), Expression::Number(bit)])));
-    let unmark = for_ports(&forwarded, set_mark(BinaryOperation::AND(current(), Expression::Number(!bit))));
+    let bit = u32::from(MASQUERADE_MARK);
+    let without_bit = meta(MetaKey::Mark).masked(Element::Number(!bit));
+    let mark = for_ports(&forwarded, set_mark_bits(bit));
+    let unmark = for_ports(&forwarded, meta(MetaKey::Mark).set_to(without_bit.0));
     let mut masquerade = for_ports(&masqueraded, Statement::Masquerade(None));
     // A pod would drop a packet that comes from its own address.
     for (address, pod) in hairpins {
@@ -136,8 +137,4 @@ pub(super) fn protocol_number(protocol: Protocol) -> u8 {
         Protocol::Udp => 17,
         Protocol::Sctp => 132,
     }
-}
-
-fn set_mark(value: BinaryOperation<'static>) -> Statement<'static> {
-    Statement::Mangle(Mangle { key: meta(MetaKey::Mark).0, value: Expression::BinaryOperation(Box::new(value)) })
 }

@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 
 use nftables::expr::{
-    BinaryOperation, CT, CTDir, Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField, SetItem,
+    BinaryOperation, CT, CTDir, Expression, Meta, MetaKey, NamedExpression, Payload, PayloadBase, PayloadField,
+    PayloadRaw, SetItem,
 };
 use nftables::schema::SetType;
-use nftables::stmt::{self, JumpTarget, Match, Operator, SetOp, Statement};
+use nftables::stmt::{self, JumpTarget, Mangle, Match, Operator, SetOp, Statement};
 use nftables::types::NfFamily;
 
 use super::table::Element;
@@ -31,8 +32,19 @@ pub(crate) fn header(protocol: &'static str, field: &'static str) -> Field {
     Field(Expression::Named(NamedExpression::Payload(Payload::PayloadField(field))))
 }
 
+/// `len` bits, from `offset` bits into a header, for a field that nft has no name for.
+pub(crate) fn raw(base: PayloadBase, offset: u32, len: u32) -> Field {
+    Field(Expression::Named(NamedExpression::Payload(Payload::PayloadRaw(PayloadRaw { base, offset, len }))))
+}
+
 pub(crate) fn meta(key: MetaKey) -> Field {
     Field(Expression::Named(NamedExpression::Meta(Meta { key })))
+}
+
+/// Sets these bits of the packet's mark, and keeps the others.
+pub(crate) fn set_mark_bits(bits: u32) -> Statement<'static> {
+    let marked = BinaryOperation::OR(vec![meta(MetaKey::Mark).0, Expression::Number(bits)]);
+    meta(MetaKey::Mark).set_to(Expression::BinaryOperation(Box::new(marked)))
 }
 
 pub(crate) fn ct(key: &str, dir: Option<CTDir>) -> Field {
@@ -72,6 +84,11 @@ impl Field {
 
     pub(crate) fn is_not_in(&self, set: &str) -> Statement<'static> {
         self.compare(Operator::NEQ, Expression::String(format!("@{set}").into()))
+    }
+
+    /// Changes the field in the packet.
+    pub(crate) fn set_to(self, value: Expression<'static>) -> Statement<'static> {
+        Statement::Mangle(Mangle { key: self.0, value })
     }
 
     /// For a dynamic set.

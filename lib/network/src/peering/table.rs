@@ -4,17 +4,15 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use nftables::expr::{
-    BinaryOperation, Expression, MetaKey, NamedExpression, Payload, PayloadBase, PayloadRaw, RT, RTKey, TcpOption,
-};
+use nftables::expr::{Expression, MetaKey, NamedExpression, PayloadBase, RT, RTKey, TcpOption};
 use nftables::schema::SetType;
-use nftables::stmt::{Mangle, NAT, Statement};
+use nftables::stmt::{NAT, Statement};
 use nftables::types::{NfChainType, NfHook};
 
 use super::paths::{Endpoint, Tunnel};
 use super::routes::MARK;
 use crate::announcement::VxlanListener;
-use crate::nft::rule::{ACCEPT, DROP, Field, IpFamily, concat, ct, header, meta};
+use crate::nft::rule::{ACCEPT, DROP, Field, IpFamily, concat, ct, header, meta, raw, set_mark_bits};
 use crate::nft::{Element, Rule, Set, Table};
 
 pub(super) const PURPOSE: &str = "peers";
@@ -61,10 +59,7 @@ pub(super) fn build(inputs: &Inputs<'_>) -> Table {
 
 /// A pod's packet leaves its node under the node's address, so only the sending node can tell it from the node's own.
 fn filter_vxlan(table: &mut Table, ip: IpFamily, &Inputs { own, device, own_pods, .. }: &Inputs<'_>) {
-    let vni = |len| {
-        let bits = PayloadRaw { base: PayloadBase::TH, offset: 96, len };
-        Field(Expression::Named(NamedExpression::Payload(Payload::PayloadRaw(bits))))
-    };
+    let vni = |len| raw(PayloadBase::TH, 96, len);
     let from_pods = || meta(MetaKey::Iifname).is(POD_LINKS);
     let dropped = |common: &Rule, condition| [common.clone(), vec![condition, DROP]].concat();
 
@@ -98,7 +93,7 @@ fn filter_vxlan(table: &mut Table, ip: IpFamily, &Inputs { own, device, own_pods
     table.add_filter_chain("decapsulated", NfHook::Prerouting, CONNTRACK - 10, inner);
 
     // The outer packet inherits the mark, and kube-proxy's would have it masqueraded, with a wrong checksum.
-    let unmark = vec![meta(MetaKey::Oifname).is(device), set(meta(MetaKey::Mark), Expression::Number(0))];
+    let unmark = vec![meta(MetaKey::Oifname).is(device), meta(MetaKey::Mark).set_to(Expression::Number(0))];
     table.add_filter_chain("encapsulated", NfHook::Postrouting, SRCNAT + 10, vec![unmark]);
 }
 
@@ -121,8 +116,7 @@ fn keep_sources(table: &mut Table, ip: IpFamily, own_pods: IpNet) {
 }
 
 fn mark_packets(table: &mut Table, ip: IpFamily, own_pods: IpNet) {
-    let marked = BinaryOperation::OR(vec![meta(MetaKey::Mark).0, Expression::Number(MARK)]);
-    let mark = set(meta(MetaKey::Mark), Expression::BinaryOperation(Box::new(marked)));
+    let mark = set_mark_bits(MARK);
     // A packet that will leave with a pod's address takes the tunnel. One that will have the node's needs none.
     let rules = vec![
         vec![ip.saddr().is_not(own_pods), ACCEPT],
@@ -143,12 +137,9 @@ fn clamp_mss(table: &mut Table, device: &str) {
     let size = TcpOption { name: "maxseg".into(), field: Some("size".into()) };
     let size = Field(Expression::Named(NamedExpression::TcpOption(size)));
     let route_mtu = Expression::Named(NamedExpression::RT(RT { key: RTKey::MTU, family: None }));
-    let clamp = vec![meta(MetaKey::Oifname).is(device), header("tcp", "flags").has_any(&["syn"]), set(size, route_mtu)];
+    let clamp =
+        vec![meta(MetaKey::Oifname).is(device), header("tcp", "flags").has_any(&["syn"]), size.set_to(route_mtu)];
     table.add_filter_chain("clamp_mss", NfHook::Forward, -10, vec![clamp]);
-}
-
-fn set(field: Field, value: Expression<'static>) -> Statement<'static> {
-    Statement::Mangle(Mangle { key: field.0, value })
 }
 
 fn translate_to(address: Field) -> NAT<'static> {

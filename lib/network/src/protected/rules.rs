@@ -22,7 +22,7 @@ use crate::nft::{Element, Rule, Set, Table};
 
 pub(crate) const PURPOSE: &str = "protected";
 /// Before the policies, which drop a packet with no answer.
-const PRIORITY: i32 = -20;
+pub(crate) const PRIORITY: i32 = -20;
 /// kube-proxy's default mark for a connection that it will masquerade.
 pub(crate) const MASQUERADE_MARK: u16 = 0x4000;
 const FAMILIES: [IpFamily; 2] = [IpFamily::V4, IpFamily::V6];

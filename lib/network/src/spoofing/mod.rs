@@ -6,13 +6,13 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
-use nftables::expr::{Expression, MetaKey, NamedExpression, Payload, PayloadBase, PayloadRaw};
+use nftables::expr::{MetaKey, PayloadBase};
 use nftables::schema::SetType::{EtherAddr, Ifname, InetService};
 use nftables::stmt::Statement;
 use nftables::types::{NfFamily, NfHook};
 
 use crate::bridge_ports::{Binding, Ports};
-use crate::nft::rule::{ACCEPT, DROP, Field, IpFamily, concat, goto, header, meta};
+use crate::nft::rule::{ACCEPT, DROP, IpFamily, concat, goto, header, meta, raw};
 use crate::nft::{Element, Rule, Set, Table};
 
 pub(crate) const PURPOSE: &str = "spoofing";
@@ -96,8 +96,7 @@ pub(crate) fn table_for_other_bridges(ports: &Ports, tcp_ports: impl Iterator<It
     table.add_set("ports", Set::exact(&[Ifname], ports.keys().map(String::as_str)));
     table.add_set("tcp-ports", Set::exact(&[InetService], tcp_ports));
     // The kernel takes a frame with VLAN ID 0 as untagged, but the rules below would not match it.
-    let tag = Payload::PayloadRaw(PayloadRaw { base: PayloadBase::LL, offset: 112, len: 16 });
-    let vlan_id = Field(Expression::Named(NamedExpression::Payload(tag))).masked(0xfff);
+    let vlan_id = raw(PayloadBase::LL, 112, 16).masked(0xfff);
     let is_tagged = header("ether", "type").is_one_of([0x8100, 0x88a8]);
     let mut rules = vec![vec![meta(MetaKey::Iifname).is_in("ports"), is_tagged, vlan_id.is(0), DROP]];
     for ip in [IpFamily::V4, IpFamily::V6] {
@@ -133,10 +132,7 @@ fn neighbour_discovery(port: &str, binding: Binding) -> Vec<Rule> {
         ];
         sender.into_iter().chain(more).chain([ACCEPT]).collect()
     };
-    let advertises = |address: Ipv6Addr| {
-        let target = Payload::PayloadRaw(PayloadRaw { base: PayloadBase::TH, offset: 64, len: 128 });
-        Some(Field(Expression::Named(NamedExpression::Payload(target))).is(&*format!("{:#x}", address.to_bits())))
-    };
+    let advertises = |address: Ipv6Addr| Some(raw(PayloadBase::TH, 64, 128).is(&*format!("{:#x}", address.to_bits())));
     let [solicit, advert] = NEIGHBOUR_DISCOVERY;
     vec![rule(solicit, None), rule(advert, advertises(own[0])), rule(advert, advertises(own[1]))]
 }

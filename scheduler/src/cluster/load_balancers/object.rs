@@ -73,11 +73,7 @@ fn name_beside(object: &impl ResourceExt, name: String) -> NamespacedName {
 }
 
 fn port(number: Option<i32>, protocol: Option<&str>) -> Option<Port> {
-    let protocol = match protocol {
-        Some("UDP") => Protocol::Udp,
-        Some("SCTP") => Protocol::Sctp,
-        _ => Protocol::Tcp,
-    };
+    let protocol = Protocol::from_api(protocol);
     Some(Port { number: number?.try_into().ok().filter(|number| *number != 0)?, protocol })
 }
 
