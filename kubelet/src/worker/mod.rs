@@ -175,7 +175,7 @@ impl Worker {
         self.context.started = self.planner.started;
         self.context.ips = self.planner.ips.clone();
         self.context.sandbox_has_containers = self.planner.sandbox_has_containers();
-        self.tell_firewall();
+        self.report_sandbox_to_firewall();
         self.context.pod_for_cgroup = self.planner.pod_for_cgroup();
         if self.planner.stage > Stage::Running {
             self.context.stopping.cancel();
@@ -191,7 +191,7 @@ impl Worker {
         self.planner.poll_timeout().map(until).into_iter().chain(retry).min()
     }
 
-    fn tell_firewall(&self) {
+    fn report_sandbox_to_firewall(&self) {
         let (context, is_connected) = (&self.context, self.planner.has_ready_sandbox() && !self.context.ips.is_empty());
         let Some(gate) = context.gate() else { return };
         let (pod, has_containers) = (context.bundle.pod().clone(), context.sandbox_has_containers);

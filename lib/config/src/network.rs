@@ -153,7 +153,7 @@ impl Choice for PodNetworkMode {
 
     fn help(self) -> &'static str {
         match self {
-            Self::Mesolet => "mesolet's own. A node that has a CNI configuration is not ready",
+            Self::Mesolet => "mesolet's own. A node that has a CNI configuration takes no new pods",
             Self::Cni => "The first configuration in --cni-conf-dir. A node is not ready until that network is",
         }
     }

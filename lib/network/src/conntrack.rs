@@ -23,11 +23,11 @@ const IDENTIFYING_ATTRIBUTES: [u16; 2] = [12, 18];
 pub(crate) struct Flow {
     /// The IP protocol's number.
     pub(crate) protocol: u8,
-    pub(crate) original: Ends,
-    pub(crate) reply: Ends,
+    pub(crate) original: TupleAddresses,
+    pub(crate) reply: TupleAddresses,
 }
 
-pub(crate) struct Ends {
+pub(crate) struct TupleAddresses {
     pub(crate) source: SocketAddr,
     pub(crate) destination: SocketAddr,
 }
@@ -37,7 +37,8 @@ pub(crate) async fn forget(addresses: &BTreeSet<IpAddr>) -> io::Result<()> {
     if addresses.is_empty() {
         return Ok(());
     }
-    let is_involved = |way: &Ends| [way.source, way.destination].iter().any(|end| addresses.contains(&end.ip()));
+    let is_involved =
+        |tuple: &TupleAddresses| [tuple.source, tuple.destination].iter().any(|end| addresses.contains(&end.ip()));
     delete(|flow| is_involved(&flow.original) || is_involved(&flow.reply)).await
 }
 
@@ -75,7 +76,7 @@ fn decode(connection: &[ConntrackAttribute]) -> Option<Flow> {
     Some(Flow { protocol, original, reply })
 }
 
-fn decode_tuple(tuple: &[Tuple]) -> Option<(u8, Ends)> {
+fn decode_tuple(tuple: &[Tuple]) -> Option<(u8, TupleAddresses)> {
     let (mut protocol, mut from, mut to) = (0, (None, 0), (None, 0));
     for part in tuple {
         match part {
@@ -93,7 +94,7 @@ fn decode_tuple(tuple: &[Tuple]) -> Option<(u8, Ends)> {
             _ => {}
         }
     }
-    Some((protocol, Ends { source: (from.0?, from.1).into(), destination: (to.0?, to.1).into() }))
+    Some((protocol, TupleAddresses { source: (from.0?, from.1).into(), destination: (to.0?, to.1).into() }))
 }
 
 async fn send(

@@ -30,8 +30,7 @@ use crate::protected::Protection;
 use crate::proxy::Proxy;
 use crate::readiness::Readiness;
 
-/// The key in [`Readiness`].
-const PART: &str = "pod CIDR";
+const READINESS_KEY: &str = "pod CIDR";
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
 /// What [`run`] needs.
@@ -144,7 +143,7 @@ async fn follow_pod_cidr(node: &NodeNetwork, pods: &watch::Sender<PodLocation>) 
         };
         // One failure may be a restart of the runtime.
         let lasting = assigned.as_ref().err().filter(|_| found.is_none() && wait == RETRY_PERIOD);
-        node.readiness.set(PART, lasting.map(|error| format!("cannot put pods on {error}")));
+        node.readiness.set(READINESS_KEY, lasting.map(|error| format!("cannot put pods on {error}")));
         wait = if errors.check("cannot use the Node's pod CIDR", assigned).is_some() {
             RESYNC_PERIOD
         } else {

@@ -167,7 +167,7 @@ pub(crate) enum Notice {
     /// A framework message that is not for the core, such as a request for certificates.
     /// Its sender is not authenticated.
     Message(AgentId, ExecutorId, Vec<u8>),
-    /// `Core::service_port_state` may have changed.
+    /// `Core::service_port_status` may have changed.
     ServicePortsChanged,
     /// The pod's nominated node has been set or cleared.
     Nominated(PodUid, Option<AgentId>),

@@ -9,7 +9,7 @@ use mesolet_pod::NamespacedName;
 use super::gate::{LocalPods, PolicyVersions, SandboxNumber};
 use super::view::PolicySnapshot;
 use crate::nft::Table;
-use crate::policy::ruleset::{Lease, NAMESPACE_LIMITS, RulesetInputs, Size, ruleset};
+use crate::policy::ruleset::{Expiry, NAMESPACE_LIMITS, RulesetInputs, Size, ruleset};
 use crate::policy::{FAILED_TO_APPLY, PodRecord};
 
 /// The local pods that the table has rules for. All other addresses of the bridge are closed.
@@ -48,7 +48,7 @@ impl PolicySnapshot {
     pub(super) fn table(
         &self,
         pods: &CoveredPods,
-        lease: Lease,
+        expiry: Expiry,
         refusal: Option<&Refusal>,
     ) -> (Table, BTreeSet<Event>) {
         let mut stored = Vec::from_iter(self.policies.values());
@@ -57,7 +57,7 @@ impl PolicySnapshot {
         let local_pods = pods.iter().map(|(&address, (_, record))| (address, record)).collect();
         let ruleset = ruleset(&RulesetInputs {
             pod_cidr: self.pod_cidr,
-            lease,
+            expiry,
             policies: &policies,
             limits: refusal.map_or(NAMESPACE_LIMITS, |refusal| refusal.limits),
             namespaces: &self.namespaces,

@@ -40,7 +40,7 @@ pub struct LocalPod {
     pub policies_synced: PoliciesSynced,
 }
 
-/// Whether the rules have had every policy that is older than a pod. Clones share it.
+/// Whether the node has applied every policy that existed when a pod was created. Clones share it.
 #[derive(Clone, Default)]
 pub struct PoliciesSynced(pub(super) Arc<AtomicBool>);
 
@@ -97,9 +97,10 @@ impl PodGate {
         self.pods.send_if_modified(|LocalPods { by_uid, last_number, .. }| match (by_uid.get_mut(uid), pod) {
             (_, None) => by_uid.remove(uid).is_some(),
             (Some((_, known)), Some(pod)) if known.addresses == pod.addresses => {
-                let matters = known.pod.labels() != pod.pod.labels() || known.has_containers != pod.has_containers;
+                let changes_rules =
+                    known.pod.labels() != pod.pod.labels() || known.has_containers != pod.has_containers;
                 *known = pod;
-                matters
+                changes_rules
             }
             (_, Some(pod)) => {
                 *last_number += 1;
@@ -109,7 +110,7 @@ impl PodGate {
         });
     }
 
-    /// Says that every pod that was running when this process started has been set.
+    /// Says that [`Self::set_pod`] has been called for every pod that was running when this process started.
     pub fn set_complete(&self) {
         self.pods.send_if_modified(|pods| !std::mem::replace(&mut pods.is_complete, true));
     }
@@ -136,11 +137,11 @@ impl PodGate {
                 listed.map_err(|error| NotCovered(format!("cannot list NetworkPolicies: {}", explain(&error))))?;
             let versions = listed.iter().map(|it| (it.name_any(), it.resource_version().unwrap_or_default()));
             let versions = Some(PolicyVersions::from_iter(versions)).filter(|versions| !versions.is_empty());
-            let has_them = |applied: &Applied| match &applied.policies {
+            let has_listed_versions = |applied: &Applied| match &applied.policies {
                 AppliedPolicies::ByNamespace(all) => all.get(namespace) == versions.as_ref(),
                 _ => false,
             };
-            if timeout(RELIST_AFTER, applied.wait_for(has_them)).await.is_ok() {
+            if timeout(RELIST_AFTER, applied.wait_for(has_listed_versions)).await.is_ok() {
                 synced.0.store(true, Ordering::Relaxed);
                 self.pods.send_if_modified(|pods| {
                     pods.by_uid.values().any(|(_, it)| Arc::ptr_eq(&it.policies_synced.0, &synced.0))

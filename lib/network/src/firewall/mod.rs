@@ -36,8 +36,7 @@ use crate::nft::Tables;
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
 /// The longest pause between two updates. Without one, a busy cluster would keep a core of every node busy.
 const MAX_PAUSE: Duration = Duration::from_millis(250);
-/// The key in [`Readiness`].
-const PART: &str = "firewall";
+const READINESS_KEY: &str = "firewall";
 
 pub(crate) async fn run(inputs: FirewallInputs<'_>) -> Infallible {
     let (gate, readiness, mut firewall) = (inputs.gate, inputs.readiness, Firewall::new(inputs));
@@ -58,7 +57,7 @@ pub(crate) async fn run(inputs: FirewallInputs<'_>) -> Infallible {
             warn!("{error}");
         }
         // One failure may be a race with a pod that was just removed.
-        readiness.set(PART, error.clone().filter(|_| last_error.is_some()));
+        readiness.set(READINESS_KEY, error.clone().filter(|_| last_error.is_some()));
         last_error = error;
 
         let pause =

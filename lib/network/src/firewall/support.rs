@@ -7,7 +7,7 @@ use ipnet::{IpNet, Ipv4Net};
 use super::update::UpdateError;
 use crate::bridge_ports::{Ports, load_bridge_netfilter};
 use crate::nft::rule::IpFamily;
-use crate::policy::ruleset::{Lease, NAMESPACE_LIMITS, RulesetInputs, ruleset};
+use crate::policy::ruleset::{Expiry, NAMESPACE_LIMITS, RulesetInputs, ruleset};
 use crate::{nft, protected, spoofing};
 
 const SAMPLE_POD_CIDR: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(192, 0, 2, 0), 24));
@@ -19,9 +19,9 @@ pub async fn check_firewall_support(enforces_policies: bool) -> Result<(), Strin
         vec![protected::rules::table(&protected), spoofing::table(IpFamily::V4, &Ports::new(), &[].into())];
     if enforces_policies {
         let (namespaces, local_pods, records) = &Default::default();
-        let (pod_cidr, limits, lease) = (SAMPLE_POD_CIDR, NAMESPACE_LIMITS, Lease { number: 0, seconds: 1 });
+        let (pod_cidr, limits, expiry) = (SAMPLE_POD_CIDR, NAMESPACE_LIMITS, Expiry { renewals: 0, seconds: 1 });
         tables.push(
-            ruleset(&RulesetInputs { pod_cidr, lease, policies: &[], limits, namespaces, local_pods, records }).table,
+            ruleset(&RulesetInputs { pod_cidr, expiry, policies: &[], limits, namespaces, local_pods, records }).table,
         );
     }
     nft::check(&tables).await.map_err(|error| error.to_string())?;

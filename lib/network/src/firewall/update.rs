@@ -23,7 +23,7 @@ use crate::bridge_ports::load_bridge_netfilter;
 use crate::changes::Changes;
 use crate::location::PodLocation;
 use crate::nft::{self, Table, Tables};
-use crate::policy::ruleset::{self, Lease, Size};
+use crate::policy::ruleset::{self, Expiry, Size};
 use crate::protected::{self, Protection};
 use crate::{Readiness, conntrack, spoofing};
 
@@ -32,9 +32,9 @@ pub(super) const PURPOSES: &[&str] = &[ruleset::PURPOSE, spoofing::PURPOSE, prot
 const REDUCED_LIMITS: [Size; 2] = [Size { rules: 500, elements: 25_000 }, Size { rules: 0, elements: 0 }];
 /// How long the whole table is not tried again. An attempt may take nft's whole timeout, and holds up new pods.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(20);
-/// How often the policy table's lease is renewed, and how long it lasts.
+/// How often the policy table's closing of unused addresses is renewed, and how long each renewal lasts.
 const RENEWAL_PERIOD: Duration = Duration::from_secs(45);
-const LEASE_SECONDS: u32 = 120;
+const EXPIRY_SECONDS: u32 = 120;
 const NO_PORT: &str = "no port of the node's bridge leads to the pod's address";
 const NO_RECORD: &str = "there are NetworkPolicies, and the scheduler has not yet published the pod's address to the \
                          other nodes; check that it is running";
@@ -67,7 +67,7 @@ pub(super) struct Firewall<'a> {
     reported: BTreeSet<Event>,
     /// With the time at which to try the whole table again.
     refusal: Option<(Refusal, Instant)>,
-    lease_number: u64,
+    renewals: u64,
     /// `None` while there is no policy table.
     renew_at: Option<Instant>,
 }
@@ -87,7 +87,7 @@ pub(super) enum UpdateError {
 
 impl<'a> Firewall<'a> {
     pub(super) fn new(inputs: FirewallInputs<'a>) -> Self {
-        let (view, ports, covered, reported, refusal, lease_number, renew_at) = Default::default();
+        let (view, ports, covered, reported, refusal, renewals, renew_at) = Default::default();
         Self {
             tables: Tables::new(inputs.tag, PURPOSES),
             inputs,
@@ -96,7 +96,7 @@ impl<'a> Firewall<'a> {
             covered,
             reported,
             refusal,
-            lease_number,
+            renewals,
             renew_at,
         }
     }
@@ -129,7 +129,7 @@ impl<'a> Firewall<'a> {
 
     pub(super) async fn update(&mut self, pods: &LocalPods) -> Result<(), UpdateError> {
         if self.renew_at.take_if(|time| *time <= Instant::now()).is_some() {
-            self.lease_number += 1;
+            self.renewals += 1;
         }
         let location = *self.inputs.location.borrow_and_update();
         // Both come before either error, so that all watches start together.
@@ -236,11 +236,11 @@ impl<'a> Firewall<'a> {
         pods: &CoveredPods,
     ) -> Result<(), UpdateError> {
         let mut refusal = self.refusal.clone().filter(|(_, retry_at)| *retry_at > Instant::now());
-        let (mut reduced_limits, lease) =
-            (REDUCED_LIMITS.into_iter(), Lease { number: self.lease_number, seconds: LEASE_SECONDS });
+        let (mut reduced_limits, expiry) =
+            (REDUCED_LIMITS.into_iter(), Expiry { renewals: self.renewals, seconds: EXPIRY_SECONDS });
         let events = loop {
             let (snapshot, pods, reduced) = (snapshot.clone(), pods.clone(), refusal.clone().map(|it| it.0));
-            let made = tokio::task::spawn_blocking(move || snapshot.table(&pods, lease, reduced.as_ref())).await;
+            let made = tokio::task::spawn_blocking(move || snapshot.table(&pods, expiry, reduced.as_ref())).await;
             let (table, events) = made.unwrap_or_else(|error| resume_unwind(error.into_panic()));
             match (self.apply(baseline.iter().cloned().chain([table]).collect()).await, reduced_limits.next()) {
                 (Err(UpdateError::Nft(error @ (nft::Error::Refused(_) | nft::Error::TimedOut))), Some(limits)) => {

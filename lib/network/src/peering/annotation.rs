@@ -12,14 +12,18 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::control_plane::Member;
+use super::control_plane::AnnouncedMachine;
 use crate::announcement::PEER_ANNOTATION;
 use crate::error_log::ErrorLog;
 use crate::peers::announcement;
 
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
-pub(super) async fn publish(client: Client, node_name: &str, mut own: watch::Receiver<Option<Member>>) -> Infallible {
+pub(super) async fn publish(
+    client: Client,
+    node_name: &str,
+    mut own: watch::Receiver<Option<AnnouncedMachine>>,
+) -> Infallible {
     let nodes = Api::<Node>::all(client);
     let mut events = watch_as(nodes.clone(), &format!("metadata.name={node_name}"), announcement);
     // `None` while there is no Node.
@@ -35,7 +39,7 @@ pub(super) async fn publish(client: Client, node_name: &str, mut own: watch::Rec
             Ok(()) = own.changed() => {}
             () = sleep(RETRY_PERIOD), if has_failed => {}
         }
-        let wanted = own.borrow_and_update().clone().map(|member| member.announcement);
+        let wanted = own.borrow_and_update().clone().map(|announced| announced.announcement);
         has_failed = false;
         if wanted.is_some() && published.as_ref().is_some_and(|published| *published != wanted) {
             let patch =

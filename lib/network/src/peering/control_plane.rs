@@ -29,7 +29,7 @@ const LIFETIME: Duration = Duration::from_secs(24 * 3600);
 type Data = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Member {
+pub(super) struct AnnouncedMachine {
     pub(super) address: IpAddr,
     #[serde(flatten)]
     pub(super) announcement: Announcement,
@@ -38,18 +38,18 @@ pub(super) struct Member {
 #[derive(Serialize, Deserialize)]
 struct Entry {
     #[serde(flatten)]
-    member: Member,
+    announced: AnnouncedMachine,
     /// In seconds since 1970.
     renewed: u64,
 }
 
-pub(super) struct MemberWatch {
+pub(super) struct ControlPlaneWatch {
     events: BoxStream<'static, Watched<Data>>,
     /// `None` until the first list or failure.
     data: Option<Data>,
 }
 
-impl MemberWatch {
+impl ControlPlaneWatch {
     pub(super) fn new(client: Client) -> Self {
         let data = |map: &ConfigMap| map.data.clone().unwrap_or_default();
         Self {
@@ -58,9 +58,10 @@ impl MemberWatch {
         }
     }
 
-    pub(super) fn known(&self) -> Option<Vec<Member>> {
-        let checked =
-            |(_, Entry { member, .. })| Some(Member { announcement: member.announcement.checked()?, ..member });
+    pub(super) fn known(&self) -> Option<Vec<AnnouncedMachine>> {
+        let checked = |(_, Entry { announced, .. })| {
+            Some(AnnouncedMachine { announcement: announced.announcement.checked()?, ..announced })
+        };
         self.data.is_some().then(|| self.entries().filter_map(checked).collect())
     }
 
@@ -86,26 +87,29 @@ pub(super) async fn publish(
     client: Client,
     tag: u16,
     annotations: BTreeMap<String, String>,
-    mut own: watch::Receiver<Option<Member>>,
+    mut own: watch::Receiver<Option<AnnouncedMachine>>,
 ) -> Infallible {
     let api = Api::<ConfigMap>::namespaced(client.clone(), NAMESPACE);
-    let (mut members, mut errors) = (MemberWatch::new(client), ErrorLog::default());
+    let (mut control_plane, mut errors) = (ControlPlaneWatch::new(client), ErrorLog::default());
     loop {
         tokio::select! {
-            () = members.changed() => {}
+            () = control_plane.changed() => {}
             Ok(()) = own.changed() => {}
             () = sleep(RETRY_PERIOD) => {}
         }
-        let Some(member) = own.borrow_and_update().clone() else { continue };
-        let key = format!("{}-{tag:04x}", member.address).replace(':', "_");
+        let Some(announced) = own.borrow_and_update().clone() else { continue };
+        let key = format!("{}-{tag:04x}", announced.address).replace(':', "_");
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let is_older = |entry: &Entry, age: Duration| now.saturating_sub(entry.renewed) > age.as_secs();
-        if members.entries().any(|(at, it)| *at == key && it.member == member && !is_older(&it, RENEWAL_PERIOD)) {
+        if control_plane
+            .entries()
+            .any(|(at, it)| *at == key && it.announced == announced && !is_older(&it, RENEWAL_PERIOD))
+        {
             continue;
         }
-        let expired = members.entries().filter(|(_, entry)| is_older(entry, LIFETIME));
+        let expired = control_plane.entries().filter(|(_, entry)| is_older(entry, LIFETIME));
         let mut data = BTreeMap::from_iter(expired.map(|(key, _)| (key.clone(), None)));
-        let text = json!(Entry { member, renewed: now }).to_string();
+        let text = json!(Entry { announced, renewed: now }).to_string();
         data.insert(key.clone(), Some(text.clone()));
         let written = match api.patch(NAME, &<_>::default(), &Patch::Merge(json!({"data": data}))).await {
             Err(error) if status_code(&error) == Some(404) => {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use mesolet_config::{ClusterNetworkOptions, ProxyMode, VxlanMode};
 
-use super::control_plane::Member;
+use super::control_plane::AnnouncedMachine;
 use super::paths::{Endpoint, Machine, Path};
 use super::routes::{Destination, NextHop, RouteMap, Routes};
 use super::underlay::Underlay;
@@ -56,7 +56,7 @@ pub(super) struct LocalMachine<'a> {
     is_device_checked: bool,
     routes: Routes,
     /// What peers may be told. The table is in place first.
-    pub(super) announced: Option<Member>,
+    pub(super) announced: Option<AnnouncedMachine>,
 }
 
 impl<'a> LocalMachine<'a> {
@@ -94,7 +94,12 @@ impl<'a> LocalMachine<'a> {
     }
 
     /// Does all that it can, and returns the first failure.
-    pub(super) async fn sync(&mut self, address: IpAddr, nodes: &Peers, members: &[Member]) -> Result<(), Error> {
+    pub(super) async fn sync(
+        &mut self,
+        address: IpAddr,
+        nodes: &Peers,
+        control_plane: &[AnnouncedMachine],
+    ) -> Result<(), Error> {
         let netlink = Netlink::connect()?;
         let (underlay, is_resync) = match self.underlay.take().filter(|known| known.address == address) {
             Some(known) => (known, false),
@@ -103,14 +108,18 @@ impl<'a> LocalMachine<'a> {
                 (Underlay::read(&netlink, address).await?, true)
             }
         };
-        let members =
-            members.iter().map(|it| Machine { address: it.address, pods: None, announcement: Some(&it.announcement) });
+        let control_plane = control_plane.iter().map(|it| Machine {
+            address: it.address,
+            pods: None,
+            announcement: Some(&it.announcement),
+        });
         let nodes = nodes.values().map(|it| Machine {
             address: it.address,
             pods: Some(it.pods),
             announcement: it.announcement.as_ref(),
         });
-        let mut peers = Vec::from_iter(members.chain(nodes).filter(|peer| peer.address.is_ipv4() == address.is_ipv4()));
+        let mut peers =
+            Vec::from_iter(control_plane.chain(nodes).filter(|peer| peer.address.is_ipv4() == address.is_ipv4()));
         let pods = Vec::from_iter(peers.iter().filter_map(|peer| peer.pods));
         peers.retain(|peer| peer.address != address && !underlay.is_local(peer.address));
 
@@ -124,7 +133,7 @@ impl<'a> LocalMachine<'a> {
             Err(error) if self.is_filtered => return Err(error),
             Err(_) => (own, paths) = self.choose_paths(&underlay, &peers, false),
         }
-        self.announced = Some(Member { address, announcement: own });
+        self.announced = Some(AnnouncedMachine { address, announcement: own });
         let opened = self.sync_iptables(&pods, is_resync).await.map_err(Error::Iptables);
         let routed = if self.installs_routes() { self.sync_routes(&netlink, &underlay, &paths).await } else { Ok(()) };
         self.underlay = Some(underlay);

@@ -31,7 +31,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use self::control_plane::{Member, MemberWatch};
+use self::control_plane::{AnnouncedMachine, ControlPlaneWatch};
 use self::machine::LocalMachine;
 pub(crate) use self::machine::remove;
 use crate::error_log::ErrorLog;
@@ -64,9 +64,10 @@ pub(crate) async fn run_node(node: NodePeering<'_>) -> Infallible {
         let listed = || nodes.get(name).map(|own| own.address);
         Some(address).filter(|address| address.is_ipv4() == pods.addr().is_ipv4()).or_else(listed)
     };
-    let (machine, members) = (LocalMachine::new(tag, options, Some(pods)), MemberWatch::new(client.clone()));
+    let (machine, control_plane) =
+        (LocalMachine::new(tag, options, Some(pods)), ControlPlaneWatch::new(client.clone()));
     tokio::select! {
-        never = follow_peers(machine, PeerWatch::new(proxier), members, find_address, announced) => never,
+        never = follow_peers(machine, PeerWatch::new(proxier), control_plane, find_address, announced) => never,
         never = annotation::publish(client, name, own) => never,
     }
 }
@@ -81,9 +82,9 @@ pub async fn keep_routes(
 ) -> Infallible {
     let (tag, (announced, own)) = (owner_tag(owner), watch::channel(None));
     let find_address = |nodes: &Peers| nodes.values().find_map(|node| underlay::source_for(node.address));
-    let (nodes, members) = (PeerWatch::new(client.clone()), MemberWatch::new(client.clone()));
+    let (nodes, control_plane) = (PeerWatch::new(client.clone()), ControlPlaneWatch::new(client.clone()));
     tokio::select! {
-        never = follow_peers(LocalMachine::new(tag, options, None), nodes, members, find_address, announced) => never,
+        never = follow_peers(LocalMachine::new(tag, options, None), nodes, control_plane, find_address, announced) => never,
         never = control_plane::publish(client, tag, annotations, own) => never,
     }
 }
@@ -101,27 +102,27 @@ pub(crate) fn node_tag(node_name: &str, state_dir: &Path) -> u16 {
 async fn follow_peers(
     mut machine: LocalMachine<'_>,
     mut nodes: PeerWatch,
-    mut members: MemberWatch,
+    mut control_plane: ControlPlaneWatch,
     find_address: impl Fn(&Peers) -> Option<IpAddr>,
-    announced: watch::Sender<Option<Member>>,
+    announced: watch::Sender<Option<AnnouncedMachine>>,
 ) -> Infallible {
     let (mut resync, mut address, mut errors) = (Instant::now() + RESYNC_PERIOD, None, ErrorLog::default());
     loop {
         tokio::select! {
             () = nodes.changed() => while nodes.changed().now_or_never().is_some() {},
-            () = members.changed() => {}
+            () = control_plane.changed() => {}
             () = machine.table_lost() => machine.forget(),
             () = sleep_until(resync) => {
                 machine.forget();
                 resync = Instant::now() + RESYNC_PERIOD;
             }
         }
-        let Some((nodes, members)) = nodes.known().zip(members.known()) else { continue };
+        let Some((nodes, control_plane)) = nodes.known().zip(control_plane.known()) else { continue };
         address = find_address(nodes).or(address);
         let Some(address) = address else { continue };
         let had_tunnels = machine.has_tunnels();
         let synced =
-            errors.check("other nodes' pods may be out of reach", machine.sync(address, nodes, &members).await);
+            errors.check("other nodes' pods may be out of reach", machine.sync(address, nodes, &control_plane).await);
         // udev gives a new device the machine's default settings a moment after it appears.
         if synced.is_none() || (machine.has_tunnels() && !had_tunnels) {
             resync = resync.min(Instant::now() + RETRY_PERIOD);

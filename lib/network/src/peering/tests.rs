@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use mesolet_config::{ClusterNetworkOptions, VxlanMode};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use super::control_plane::Member;
+use super::control_plane::AnnouncedMachine;
 use super::machine::{LocalMachine, remove};
 use super::paths::Endpoint;
 use crate::peers::{Peer, Peers};
@@ -25,7 +25,7 @@ struct Lab {
     is_v6: bool,
     namespaces: BTreeMap<String, File>,
     nodes: Peers,
-    members: Vec<Member>,
+    control_plane: Vec<AnnouncedMachine>,
 }
 
 /// Runs on a thread of its own, which moves between the namespaces.
@@ -39,7 +39,7 @@ fn with_lab(is_v6: bool, test: impl AsyncFnOnce(&mut Lab) + Send) {
 
 impl Lab {
     fn new(is_v6: bool) -> Self {
-        let mut lab = Self { is_v6, namespaces: BTreeMap::new(), nodes: Peers::new(), members: Vec::new() };
+        let mut lab = Self { is_v6, namespaces: BTreeMap::new(), nodes: Peers::new(), control_plane: Vec::new() };
         for name in ["router", "node1", "node2", "node3", "node4", "pod1", "pod2", "pod3"] {
             unshare(CloneFlags::CLONE_NEWNET).expect("a network namespace needs root");
             lab.namespaces.insert(name.into(), File::open("/proc/thread-self/ns/net").unwrap());
@@ -110,11 +110,11 @@ impl Lab {
     /// Syncs a machine, and passes its announcement on.
     async fn sync(&mut self, n: u16, machine: &mut LocalMachine<'_>) {
         self.enter(&format!("node{n}"));
-        machine.sync(self.node(n), &self.nodes, &self.members).await.unwrap();
-        let member = machine.announced.clone().unwrap();
+        machine.sync(self.node(n), &self.nodes, &self.control_plane).await.unwrap();
+        let announced = machine.announced.clone().unwrap();
         match self.nodes.get_mut(&format!("node{n}")) {
-            Some(node) => node.announcement = Some(member.announcement),
-            None => self.members = vec![member],
+            Some(node) => node.announcement = Some(announced.announcement),
+            None => self.control_plane = vec![announced],
         }
     }
 
@@ -340,7 +340,7 @@ fn as_root_without_its_table_a_node_has_no_vxlan_and_still_reaches_its_own_link(
         writeln!(owner.stdin.as_ref().unwrap(), "add table mesolet-0001-peers {{ flags owner; }}").unwrap();
         lab.sh("node1", "timeout 20 sh -c 'until nft list tables | grep -q peers; do :; done'");
         let mut machine = lab.machine(1, &options);
-        let error = machine.sync(lab.node(1), &lab.nodes, &lab.members).await.unwrap_err();
+        let error = machine.sync(lab.node(1), &lab.nodes, &lab.control_plane).await.unwrap_err();
         assert!(matches!(error, super::machine::Error::Nft(_)), "{error}");
         assert_eq!(machine.announced.unwrap().announcement.vxlan, None);
         assert!(!lab.state("node1").contains("mesolet-vx"));

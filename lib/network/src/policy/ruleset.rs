@@ -41,12 +41,12 @@ const CHECK: &str = "check";
 
 pub(crate) struct RulesetInputs<'a> {
     pub(crate) pod_cidr: IpNet,
-    pub(crate) lease: Lease,
+    pub(crate) expiry: Expiry,
     /// Oldest first. Those that take their namespace past `limits` are refused.
     pub(crate) policies: &'a [&'a Policy],
     pub(crate) limits: Size,
     pub(crate) namespaces: &'a Namespaces,
-    /// Every other address in `pod_cidr` is closed, while the lease lasts.
+    /// Every other address in `pod_cidr` is closed, until `expiry`.
     pub(crate) local_pods: &'a BTreeMap<IpAddr, &'a PodRecord>,
     /// The records of addresses in `pod_cidr` are ignored.
     pub(crate) records: &'a BTreeMap<IpAddr, PodRecord>,
@@ -55,9 +55,9 @@ pub(crate) struct RulesetInputs<'a> {
 /// How long the unused addresses stay closed. After a rollback to a release with no firewall the table is never updated
 /// again, and would cut off every new pod. Pods that a policy isolates stay so regardless.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Lease {
-    /// A table with another number starts the time again.
-    pub(crate) number: u64,
+pub(crate) struct Expiry {
+    /// The time starts again whenever this changes.
+    pub(crate) renewals: u64,
     pub(crate) seconds: u32,
 }
 
@@ -75,7 +75,7 @@ pub(crate) struct Ruleset<'a> {
 }
 
 pub(crate) fn ruleset<'a>(inputs: &RulesetInputs<'a>) -> Ruleset<'a> {
-    let RulesetInputs { pod_cidr, lease, policies, limits, namespaces, local_pods, records } = *inputs;
+    let RulesetInputs { pod_cidr, expiry, policies, limits, namespaces, local_pods, records } = *inputs;
     let ip = IpFamily::of(pod_cidr.addr());
     let is_remote = |address: &IpAddr| !pod_cidr.contains(address) && !local_pods.contains_key(address);
     let remote = records.iter().filter(|(address, _)| is_remote(address));
@@ -103,7 +103,7 @@ pub(crate) fn ruleset<'a>(inputs: &RulesetInputs<'a>) -> Ruleset<'a> {
     // The cache holds the results of the other rules, so it gets a new name, and is empty, whenever they change.
     let mut hasher = DefaultHasher::new();
     (&table.sets, policies, &refused).hash(&mut hasher);
-    add_hooks(&mut table, ip, &format!("allowed-{:016x}", hasher.finish()), (pod_cidr, lease), local_pods);
+    add_hooks(&mut table, ip, &format!("allowed-{:016x}", hasher.finish()), (pod_cidr, expiry), local_pods);
     Ruleset { table, refused }
 }
 
@@ -141,15 +141,15 @@ fn add_hooks(
     table: &mut Table,
     ip: IpFamily,
     cache: &str,
-    (pod_cidr, lease): (IpNet, Lease),
+    (pod_cidr, expiry): (IpNet, Expiry),
     pods: &BTreeMap<IpAddr, &PodRecord>,
 ) {
     let (egress, ingress, address) = (Direction::Egress.name(), Direction::Ingress.name(), ip.address_type());
     let local = Vec::from_iter(pods.keys().copied().filter(|&address| IpFamily::of(address) == ip));
     table.add_set(HAIRPIN, Set::exact(&[address; 2], local.iter().map(|&it| [it.into(), it.into()])));
     table.add_set(LOCAL, Set::exact(&[address], local.into_iter().chain([pod_cidr.broadcast()])));
-    let range = format!("range-{}", lease.number);
-    table.add_set(&range, Set::expiring_network(address, pod_cidr, lease.seconds));
+    let range = format!("range-{}", expiry.renewals);
+    table.add_set(&range, Set::expiring_network(address, pod_cidr, expiry.seconds));
     let key = [address, address, SetType::InetProto, SetType::InetService];
     table.add_set(cache, Set::dynamic(&key, CACHE_SIZE, CACHE_SECONDS));
 

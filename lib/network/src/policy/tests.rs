@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::ruleset::{Lease, NAMESPACE_LIMITS, PURPOSE, RulesetInputs, Size, ruleset};
+use super::ruleset::{Expiry, NAMESPACE_LIMITS, PURPOSE, RulesetInputs, Size, ruleset};
 use super::*;
 use crate::host_ports::Protocol;
 use crate::nft::{Element, Table, Tables};
@@ -36,15 +36,15 @@ fn app(name: &str) -> Value {
 
 /// With the names of the refused policies. The pods outside `pod_cidr` are other nodes'.
 fn table(pod_cidr: &str, policies: &[Policy], pods: &[(IpAddr, &str)], limits: Size) -> (Table, Vec<String>) {
-    leased_table(pod_cidr, policies, pods, limits, Lease { number: 0, seconds: 3600 })
+    expiring_table(pod_cidr, policies, pods, limits, Expiry { renewals: 0, seconds: 3600 })
 }
 
-fn leased_table(
+fn expiring_table(
     pod_cidr: &str,
     policies: &[Policy],
     pods: &[(IpAddr, &str)],
     limits: Size,
-    lease: Lease,
+    expiry: Expiry,
 ) -> (Table, Vec<String>) {
     let pod_cidr: IpNet = pod_cidr.parse().unwrap();
     let records = BTreeMap::from_iter(pods.iter().map(|&(address, app)| (address, record(app))));
@@ -53,7 +53,7 @@ fn leased_table(
     let (policies, namespaces) = (&policies, &Namespaces::new());
     let made = ruleset(&RulesetInputs {
         pod_cidr,
-        lease,
+        expiry,
         policies,
         limits,
         namespaces,
@@ -192,8 +192,9 @@ fn as_root_a_table_that_is_not_renewed_lets_a_new_pod_connect_and_still_isolates
         let (policies, pods) =
             ([policy("p", json!({"podSelector": app("db")}))], [(db.address, "db"), (web.address, "web")]);
         let mut tables = Tables::new(1, &[PURPOSE]);
-        let mut renew = async |number, seconds| {
-            let (table, _) = leased_table("10.0.0.0/24", &policies, &pods, NAMESPACE_LIMITS, Lease { number, seconds });
+        let mut renew = async |renewals, seconds| {
+            let (table, _) =
+                expiring_table("10.0.0.0/24", &policies, &pods, NAMESPACE_LIMITS, Expiry { renewals, seconds });
             tables.apply(vec![table]).await.unwrap();
         };
         renew(0, 1).await;

@@ -16,7 +16,7 @@ use crate::core::outbox::{Notice, Outbox};
 
 /// An agent is looked at this often while a Service or a task is on its way.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
-/// And this often while a Service is refused, since nothing says that a pod has freed a port, or has no executor.
+/// And this often while a Service is refused or the agent has no executor, since no event says when that ends.
 const SLOW_SYNC_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(60));
 /// An offer may lack a port for this long after the port's last task has ended.
